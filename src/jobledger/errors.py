@@ -1,0 +1,79 @@
+"""Every error that jobledger raises, and the two that handlers raise."""
+
+from datetime import timedelta
+
+
+class LedgerError(Exception):
+    """The base of every error that jobledger raises."""
+
+
+class InvalidRequest(LedgerError, ValueError):
+    """An argument or option is wrong. Nothing was stored."""
+
+
+class SchemaError(LedgerError):
+    """The database does not hold the schema that this version needs."""
+
+
+class DatabaseUnavailable(LedgerError):
+    """The database could not be reached, or its reply was lost."""
+
+
+class JobNotFound(LedgerError, LookupError):
+    """No committed job has this ID."""
+
+
+class EventConflict(LedgerError):
+    """The event ID, or the batch name, already stands for a different request."""
+
+
+class Busy(LedgerError):
+    """The key has a due, pending job and the request said `on_busy="reject"`."""
+
+
+class QueueFull(LedgerError):
+    """The queue holds its `max_pending` jobs."""
+
+
+class JobFailed(LedgerError):
+    """The job settled as failed. `error` is the text of its last run's error."""
+
+    def __init__(self, job_id: int, error: str) -> None:
+        super().__init__(job_id, error)
+        self.job_id = job_id
+        self.error = error
+
+    def __str__(self) -> str:
+        return f"job {self.job_id} failed: {self.error}"
+
+
+class JobCancelled(LedgerError):
+    """The job settled as cancelled."""
+
+
+class ResultTimeout(LedgerError, TimeoutError):
+    """The job did not settle in time. It is unharmed."""
+
+
+class RunReplaced(LedgerError):
+    """The run no longer owns its job, so the write was refused."""
+
+
+class Retry(Exception):
+    """Raised by a handler: run the job again later, at no cost in attempts."""
+
+    def __init__(self, after: float | timedelta = 0) -> None:
+        super().__init__(after)
+        self.after = after.total_seconds() if isinstance(after, timedelta) else float(after)
+
+
+class Fail(Exception):
+    """Raised by a handler: fail the job now, whatever attempts are left."""
+
+
+class DeliveryError(Exception):
+    """Raised by a destination: the attempt failed. `retry_after` is the least wait in seconds."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after

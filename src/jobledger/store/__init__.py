@@ -1,0 +1,1 @@
+"""Tables and statements: the only place that speaks SQL."""
