@@ -1,0 +1,16 @@
+"""Outside programs that some tests need."""
+
+import os
+import shutil
+
+import pytest
+
+
+def require_program(name):
+    """The program's path. Without it the test is skipped, or fails under `.ci/run`."""
+    path = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+    if path:
+        return path
+    if os.environ.get("JOBLEDGER_REQUIRE_PROGRAMS"):
+        pytest.fail(f"{name} is not installed, and JOBLEDGER_REQUIRE_PROGRAMS is set")
+    pytest.skip(f"{name} is not installed")
