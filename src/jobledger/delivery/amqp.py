@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack, cast
 from weakref import WeakValueDictionary
 
 from jobledger.delivery.client import (
@@ -19,8 +19,7 @@ from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
 
 if TYPE_CHECKING:
-    from aiormq import Connection
-    from aiormq.abc import AbstractChannel
+    from aiormq import Channel, Connection
 
 HEARTBEAT_SECONDS = 10
 
@@ -34,11 +33,11 @@ class _Link:
         self._url = URL(url).with_query({"heartbeat": HEARTBEAT_SECONDS, **URL(url).query})
         self._timeout = timeout
         self._connection: Connection | None = None
-        self._channel: AbstractChannel | None = None
-        self._opening: asyncio.Task[AbstractChannel] | None = None
+        self._channel: Channel | None = None
+        self._opening: asyncio.Task[Channel] | None = None
         self.turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def channel(self) -> AbstractChannel:
+    async def channel(self) -> Channel:
         if self._connection and self._channel and not self._channel.is_closed:
             # While the broker is short of memory or disk, wait here rather than fill a buffer.
             channel = self._channel
@@ -50,16 +49,15 @@ class _Link:
             self._opening.add_done_callback(lambda task: task.cancelled() or task.exception())
         return await asyncio.shield(self._opening)
 
-    async def _open(self) -> AbstractChannel:
+    async def _open(self) -> Channel:
         from aiormq import Connection
 
         async with asyncio.timeout(self._timeout):
             await self._disconnect()
             self._connection = Connection(self._url)
             await self._connection.connect()
-            self._channel = await self._connection.channel(
-                publisher_confirms=True, on_return_raises=True
-            )
+            channel = await self._connection.channel(publisher_confirms=True, on_return_raises=True)
+        self._channel = cast("Channel", channel)
         return self._channel
 
     async def _disconnect(self) -> None:

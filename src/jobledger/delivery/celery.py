@@ -88,7 +88,7 @@ class Celery(ClientDestination[_Producers]):
         **options: Unpack[DeliveryOptions],
     ) -> None:
         require_client("celery", extra="celery")
-        import celery  # type: ignore[import-untyped]
+        import celery
 
         if isinstance(app, celery.Celery):
             self._app, self._url, secrets = app, None, []
@@ -101,7 +101,10 @@ class Celery(ClientDestination[_Producers]):
         self._as_kwargs = as_kwargs
         self._size = check_count("connections", connections)
         broker = self._checked_broker()
-        secrets += [broker.password, *(p for url in broker.alt for p in passwords_in(urlsplit(url)))]
+        secrets += [
+            broker.password,
+            *(p for url in broker.alt for p in passwords_in(urlsplit(url))),
+        ]
         super().__init__(task, secrets, **options)
 
     def _checked_broker(self) -> Any:
@@ -121,6 +124,10 @@ class Celery(ClientDestination[_Producers]):
         waits = ("read_timeout", "write_timeout", "socket_timeout", "socket_connect_timeout")
         options = {"confirm_publish": True, "max_retries": 0, **dict.fromkeys(waits, self.timeout)}
         return self._app.connection_for_write(self._url, transport_options=options)
+
+    def _explain(self, error: BaseException) -> str:
+        # Celery wraps the transport's error in one that may have no text.
+        return super()._explain(error.__cause__ or error)
 
     def _new_client(self) -> _Producers:
         return _Producers(self._new_connection, self._size)

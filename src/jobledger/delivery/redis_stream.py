@@ -94,7 +94,8 @@ class RedisStream(ClientDestination[_Pipeliner]):
         trim = [] if maxlen is None else ["MAXLEN", "~", str(check_count("maxlen", maxlen))]
         self._xadd = ["XADD", check_name("stream", stream), *trim, "*"]
         try:
-            self._new_client().redis.connection_pool.make_connection()  # does not connect
+            pool = self._new_client().redis.connection_pool
+            pool.connection_class(**pool.connection_kwargs)  # checks the options, connects nowhere
             return
         except Exception as error:
             cause = self._explain(error)

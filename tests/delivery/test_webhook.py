@@ -1,0 +1,169 @@
+import asyncio
+import base64
+import time
+from email.utils import formatdate
+from urllib.parse import unquote
+
+import pytest
+import standardwebhooks
+from aiohttp import web
+
+from jobledger.delivery import Webhook
+from jobledger.errors import InvalidRequest
+from tests.delivery.sending import (
+    AWKWARD_JSON,
+    AWKWARD_KEY,
+    LARGEST_JSON,
+    assert_keeps_secrets,
+    message,
+)
+from tests.delivery.servers import PASSWORD
+
+SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
+OTHER_SECRET = "whsec_" + base64.b64encode(bytes(range(1, 25))).decode()
+TARGET = f"/hooks/{PASSWORD}?token={PASSWORD}&sig=a%2Fb%3D"
+
+
+@pytest.fixture
+def webhook(receiver):
+    return Webhook(receiver.url.replace("//", f"//me:{PASSWORD}@") + TARGET, secret=SECRET)
+
+
+def verify(request, secret=SECRET):
+    return standardwebhooks.Webhook(secret).verify(request.body, request.headers)
+
+
+def test_the_reference_library_accepts_the_request(sender, receiver, webhook):
+    sent = message(key=AWKWARD_KEY, json=AWKWARD_JSON)
+    sender.send(webhook, sent)
+    [request] = receiver.requests
+    assert verify(request) == {
+        "type": "order.paid",
+        "timestamp": "2026-03-04T05:06:07.890000+00:00",
+        "data": sent.payload,
+    }
+    assert AWKWARD_JSON.encode() in request.body
+    assert request.target == TARGET
+    assert request.headers["webhook-id"] == sent.id
+    assert unquote(request.headers["jobledger-key"]) == AWKWARD_KEY
+    assert "x-injected" not in request.headers
+    assert base64.b64decode(request.headers["authorization"][6:]).decode() == f"me:{PASSWORD}"
+    with pytest.raises(standardwebhooks.WebhookVerificationError):
+        verify(request, OTHER_SECRET)
+
+
+def test_each_of_several_secrets_signs(sender, receiver):
+    sender.send(Webhook(receiver.url, secret=[SECRET, OTHER_SECRET]), message(json="7"))
+    assert verify(receiver.requests[0])["data"] == 7
+    assert verify(receiver.requests[0], OTHER_SECRET)["data"] == 7
+
+
+@pytest.mark.parametrize("secret", [None, "", [], "whsec_QUJD", f"whsec_{PASSWORD * 3}", "é" * 40])
+def test_a_bad_secret_is_refused_without_being_quoted(secret):
+    with pytest.raises(InvalidRequest, match="secret") as caught:
+        Webhook("http://127.0.0.1", secret=secret)
+    assert_keeps_secrets(caught.value)
+
+
+def test_many_at_once_and_the_largest(sender, receiver, webhook):
+    sent = [message(json=LARGEST_JSON), *(message(json=str(n)) for n in range(200))]
+    sender.send(webhook, *sent)
+    arrived = {each.headers["webhook-id"]: verify(each)["data"] for each in receiver.requests}
+    assert arrived == {each.id: each.payload for each in sent}
+
+
+@pytest.mark.parametrize("status", [301, 307, 404, 410, 500])
+def test_any_other_status_fails_after_one_request(sender, receiver, webhook, status):
+    receiver.answer_with(status, {"Location": TARGET}, text=f"no route for {TARGET}")
+    error = sender.failure(webhook)
+    assert f"answered {status}" in str(error)
+    assert error.retry_after is None
+    assert len(receiver.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("header", "wait"),
+    [
+        ("120", 120),
+        ("9" * 5000, 86400),
+        ("Fri, 31 Dec 9999 23:59:59 GMT", 86400),
+        ("Sun Nov  6 08:49:37 1994", 0),
+        ("-5", None),
+        ("nan", None),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_retry_after_is_bounded(sender, receiver, webhook, header, wait):
+    receiver.answer_with(429, {"Retry-After": header})
+    assert sender.failure(webhook).retry_after == wait
+
+
+def test_retry_after_as_a_date(sender, receiver, webhook):
+    moment = int(time.time()) + 600
+    receiver.answer_with(503, {"Retry-After": formatdate(moment, usegmt=True)})
+    most = moment - time.time()
+    wait = sender.failure(webhook).retry_after
+    assert moment - time.time() <= wait <= most
+
+
+def test_retries_start_within_seconds_and_end_after_about_three_days():
+    for chance in (0, 1):
+        waits = [Webhook.backoff.delay(n, chance) for n in range(1, Webhook.max_attempts)]
+        assert waits[0] <= 5
+        assert 2.7 < sum(waits) / 86400 < 3.3
+
+
+def test_a_silent_receiver_times_out(sender, receiver):
+    receiver.answer = lambda request: asyncio.Event().wait()
+    webhook = Webhook(receiver.url + TARGET, secret=SECRET, timeout=0.1)
+    assert "no answer within 0.1 s" in str(sender.failure(webhook))
+
+
+@pytest.mark.parametrize("chunks", [0, 10_000], ids=["stalled", "huge"])
+def test_a_body_without_end_is_dropped_and_the_status_counts(sender, receiver, webhook, chunks):
+    written = []
+
+    async def endless(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        for number in range(chunks):
+            await response.write(b"x" * 65536)
+            written.append(number)
+        await asyncio.Event().wait()
+
+    receiver.answer = endless
+    sender.send(webhook, message())
+    assert len(written) < 1000
+
+
+def test_a_connection_is_reused_and_cookies_are_not(sender, receiver, webhook):
+    receiver.answer_with(200, {"Set-Cookie": "a=b"}, text="x" * 50_000)
+    sender.send(webhook, message())
+    sender.send(webhook, message())
+    first, second = receiver.requests
+    assert first.client_port == second.client_port
+    assert "cookie" not in second.headers
+
+
+@pytest.mark.parametrize("reply", [b"", f"POST {TARGET}\r\n\r\n".encode()], ids=["none", "echo"])
+def test_a_broken_answer_fails_with_no_hidden_retry(sender, receiver, webhook, reply):
+    async def broken(request):
+        request.transport.write(reply)
+        request.transport.close()
+        await asyncio.Event().wait()
+
+    sender.send(webhook, message())
+    receiver.answer = broken
+    assert "no valid HTTP answer" in str(sender.failure(webhook))
+    assert len(receiver.requests) == 2
+
+
+def test_a_restart_of_the_receiver(sender, receiver, webhook):
+    sent = message()
+    sender.send(webhook, sent)
+    receiver.stop()
+    sender.failure(webhook, sent)
+    assert "Cannot connect" in str(sender.failure(webhook, sent))
+    receiver.start()
+    sender.send(webhook, sent)
+    assert [each.headers["webhook-id"] for each in receiver.requests] == [sent.id] * 2
