@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import base64
 import hmac
+import io
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
     from yarl import URL
 
+MAX_SINGLE_WRITE = 1024 * 1024
 MAX_RESPONSE_BYTES = 64 * 1024
 MAX_RESPONSE_SECONDS = 1.0
 MAX_RETRY_AFTER = 24 * 3600.0
@@ -62,8 +64,9 @@ class Webhook(ClientDestination["ClientSession"]):
             f'{{"type":"{message.topic}","timestamp":"{message.timestamp.isoformat()}",'
             f'"data":{message.json}}}'
         ).encode()
+        data = body if len(body) <= MAX_SINGLE_WRITE else io.BytesIO(body)
         async with client.post(
-            self._url, data=body, headers=self._headers(message, body), allow_redirects=False
+            self._url, data=data, headers=self._headers(message, body), allow_redirects=False
         ) as response:
             await _discard_body(response)
         if not 200 <= response.status < 300:
