@@ -1,0 +1,54 @@
+"""Checks of names, counts and durations. They run before any SQL, which could abort a caller."""
+
+import math
+from datetime import timedelta
+from typing import Any
+
+from jobledger.errors import InvalidRequest
+
+Duration = float | timedelta
+
+MAX_KEY_BYTES = 512
+MAX_NAME_BYTES = 200
+MAX_SECONDS = 1000 * 365 * 86400
+MAX_COUNT = 2**31 - 1
+
+
+def check_text(what: str, value: Any, most: int = MAX_KEY_BYTES) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{what} must be a str, not {type(value).__name__}")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{what} holds a lone surrogate; pass valid Unicode") from None
+    if not 0 < size <= most:
+        raise InvalidRequest(f"{what} must be 1 to {most} bytes, not {size}")
+    if "\0" in value:
+        raise InvalidRequest(f"{what} holds a NUL character, which Postgres cannot store")
+    return value
+
+
+def check_name(what: str, value: Any) -> str:
+    return check_text(what, value, MAX_NAME_BYTES)
+
+
+def check_count(what: str, value: Any, least: int = 1, most: int = MAX_COUNT) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise InvalidRequest(f"{what} must be a whole number from {least} to {most}, not {value!r}")
+    return value
+
+
+def check_seconds(what: str, value: Any, positive: bool = False) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+        raise InvalidRequest(f"{what} must be seconds or a timedelta, not {value!r}")
+    if not 0 <= seconds <= MAX_SECONDS or (positive and seconds == 0):
+        least = "above 0" if positive else "0 or more"
+        raise InvalidRequest(f"{what} must be {least} and under 1,000 years, not {value!r}")
+    return float(seconds)
+
+
+def check_word(what: str, value: Any, *words: str) -> str:
+    if value not in words:
+        raise InvalidRequest(f"{what} must be one of {', '.join(words)}, not {value!r}")
+    return str(value)

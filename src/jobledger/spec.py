@@ -1,0 +1,173 @@
+"""A task as plain data: what to call, and under which rules."""
+
+import inspect
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypedDict
+
+from jobledger.checks import Duration, check_count, check_name, check_seconds, check_word
+from jobledger.core.retry import Backoff, Policy
+from jobledger.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from jobledger.values import Signature
+
+# Messages and deliveries are jobs, under task names that start with these.
+TOPIC, DELIVER = "topic:", "deliver:"
+
+
+class TaskOptions(TypedDict, total=False):
+    queue: str
+    max_attempts: int
+    backoff: Backoff | Duration
+    timeout: Duration | None
+    stop_grace: Duration
+    isolation: Literal["process"] | None
+    on_crash: Literal["rerun", "hold"]
+    on_failure: Literal["continue", "hold"]
+    global_concurrency: int | None
+    global_rate: float | tuple[int, Duration] | None
+
+
+@dataclass(frozen=True)
+class Rules:
+    queue: str = "default"
+    policy: Policy = Policy()  # noqa: RUF009
+    timeout: float | None = None
+    stop_grace: float = 10.0
+    isolated: bool = False
+    concurrency: int | None = None
+    # At most `rate` starts in any `period` seconds.
+    rate: int | None = None
+    period: float | None = None
+
+    @property
+    def limited(self) -> bool:
+        return self.concurrency is not None or self.rate is not None
+
+
+@dataclass(frozen=True, eq=False)
+class TaskSpec:
+    name: str
+    rules: Rules
+    function: Callable[..., Any]
+    signature: "Signature"
+    # From a job's JSON to the function's keyword arguments.
+    decode: Callable[[str], dict[str, Any]]
+    is_async: bool
+    # The module whose import declares it, so that a child process can; None if there is none.
+    home: str | None
+    # Of a subscription: its topics, and what to do when the relay stops.
+    pattern: str | None = None
+    close: Callable[[], Awaitable[None]] | None = None
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        return stored_options(self.rules, pattern=self.pattern)
+
+
+@dataclass(frozen=True)
+class ExternalSpec:
+    """A task that outside agents run."""
+
+    name: str
+    rules: Rules
+    lease: float
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        return stored_options(self.rules, external=True, lease=self.lease)
+
+
+def check_task_name(name: Any) -> str:
+    if check_name("a task name", name).startswith((TOPIC, DELIVER)):
+        raise InvalidRequest(f"task names that start with {TOPIC} or {DELIVER} are reserved")
+    return str(name)
+
+
+def check_function(name: str, function: Callable[..., Any]) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidRequest(f"{name} is a generator; use current_run().emit() to stream")
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+            raise InvalidRequest(f"{name} must take {parameter.name} by name: jobs store names")
+
+
+def importing_module() -> str | None:
+    """The module whose top level is running, unless it is a script."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    name = frame.f_globals.get("__name__") if frame else None
+    return name if name != "__main__" and name in sys.modules else None
+
+
+def rules_from(options: TaskOptions) -> Rules:
+    if unknown := options.keys() - TaskOptions.__annotations__.keys():
+        known = ", ".join(TaskOptions.__annotations__)
+        raise InvalidRequest(f"there is no task option {min(unknown)!r}; there are name, {known}")
+    attempts = check_count("max_attempts", options.get("max_attempts", Policy().max_attempts))
+    on_crash = options.get("on_crash", "hold" if attempts == 1 else "rerun")
+    on_failure = options.get("on_failure", "continue")
+    timeout, concurrency = options.get("timeout"), options.get("global_concurrency")
+    isolation = options.get("isolation")
+    return Rules(
+        check_name("a queue name", options.get("queue", Rules.queue)),
+        Policy(
+            attempts,
+            check_backoff(options.get("backoff", Backoff())),
+            check_word("on_crash", on_crash, "rerun", "hold") == "hold",
+            check_word("on_failure", on_failure, "continue", "hold") == "hold",
+        ),
+        None if timeout is None else check_seconds("timeout", timeout, positive=True),
+        check_seconds("stop_grace", options.get("stop_grace", Rules.stop_grace)),
+        isolation is not None and bool(check_word("isolation", isolation, "process")),
+        None if concurrency is None else check_count("global_concurrency", concurrency),
+        *_rate(options.get("global_rate")),
+    )
+
+
+def check_backoff(backoff: Any) -> Backoff:
+    if not isinstance(backoff, Backoff):
+        first = check_seconds("backoff", backoff)
+        return Backoff(first, longest=max(first, Backoff().longest))
+    first, factor, longest, jitter = (
+        check_seconds(f"backoff.{name}", value) for name, value in backoff._asdict().items()
+    )
+    if factor < 1 or jitter > 1:
+        raise InvalidRequest("a Backoff needs a factor of 1 or more and a jitter from 0 to 1")
+    return Backoff(first, factor, longest, jitter)
+
+
+def _rate(rate: Any) -> tuple[int | None, float | None]:
+    if rate is None:
+        return None, None
+    if isinstance(rate, tuple) and len(rate) == 2:
+        starts = check_count("global_rate's count", rate[0])
+        return starts, check_seconds("global_rate's period", rate[1], positive=True)
+    if isinstance(rate, bool) or not isinstance(rate, int | float) or not 1e-9 < rate < 1e9:
+        raise InvalidRequest(
+            f"global_rate must be starts a second, or (starts, period), not {rate!r}"
+        )
+    starts = max(1, int(rate))
+    return starts, starts / rate
+
+
+def stored_options(rules: Rules, **more: Any) -> dict[str, Any]:
+    """The rules as the database keeps them, for recovery and for the views."""
+    return {
+        "queue": rules.queue,
+        **rules.policy._asdict(),
+        "timeout": rules.timeout,
+        "stop_grace": rules.stop_grace,
+        "global_concurrency": rules.concurrency,
+        "global_rate": rules.rate,
+        "rate_period": rules.period,
+        **more,
+    }
+
+
+def policy_from(stored: Mapping[str, Any]) -> Policy:
+    policy = Policy(*(stored[name] for name in Policy._fields))
+    return policy._replace(backoff=Backoff(*policy.backoff))

@@ -1,0 +1,94 @@
+"""Finding ready jobs and opening their sessions."""
+
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from jobledger.core import step as core
+from jobledger.core.retry import Policy, Setbacks
+from jobledger.core.step import Command, JobFacts, step
+from jobledger.errors import LedgerError
+from jobledger.store.deciding import (
+    Opened,
+    Situation,
+    earlier_session,
+    opened_lanes,
+    session_fields,
+)
+from jobledger.store.query import Operation, call
+
+
+class Survey(NamedTuple):
+    lanes: list[Opened]
+    paused: list[str]
+    # The kinds of signal that wait, and "message".
+    chores: list[str]
+    seconds_to_timer: float | None
+    # The sequences of the surveyor's runs that are asked to stop.
+    stops: list[int]
+    seconds_taken: float
+
+
+class Claim(NamedTuple):
+    job_id: int
+    sequence: int
+    lane: int
+    rank: int
+    generation: int
+    revision: int
+    setbacks: list[int] | None
+    args: str
+    accepted: float
+    key: str | None
+    wake: str | None
+    quiet: bool
+    trace: str | None
+    bytes_so_far: int
+
+
+def survey_outbox(incarnation: str | None) -> Operation[Survey]:
+    (((lanes, *rest),),) = yield call("survey_outbox", incarnation)
+    return Survey(opened_lanes(lanes), *rest)
+
+
+def claim_jobs(
+    incarnation: str,
+    first_sequence: int,
+    lanes: list[dict[str, Any]],
+    most_bytes: int,
+    command: Command = Command.CLAIM,
+) -> Operation[list[Claim]]:
+    """Every generation opens alike, so the session is decided before the jobs are known."""
+    rows = yield call(
+        "claim_jobs", incarnation, first_sequence, json.dumps(lanes), _opening(command), most_bytes
+    )
+    new = tuple.__new__
+    return [new(Claim, row) for row in rows]
+
+
+@lru_cache(maxsize=4096)
+def claimed_situation(
+    policy: Policy,
+    incarnation: str,
+    generation: int,
+    revision: int,
+    setbacks: tuple[int, ...],
+    command: Command = Command.CLAIM,
+) -> Situation:
+    """A job's situation just after its claim."""
+    job = JobFacts(policy, setbacks=Setbacks(*setbacks))
+    opened = step(job, core.IDLE, earlier_session(generation - 1), command)
+    return Situation("session", opened.job, opened.owner, opened.session, revision, incarnation)
+
+
+@lru_cache
+def _opening(command: Command) -> str:
+    session = step(JobFacts(), core.IDLE, None, command).session
+    if session is None:
+        raise LedgerError(f"{command} opens no session")
+    return json.dumps(session_fields(session))
+
+
+def find_lost_claims(incarnation: str, sequences: range) -> Operation[list[int]]:
+    rows = yield call("find_lost_claims", incarnation, sequences.start, sequences.stop)
+    return [job_id for (job_id,) in rows]

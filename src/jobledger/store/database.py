@@ -1,0 +1,156 @@
+"""A ledger's database: found at first use, checked once, and reached through a small pool."""
+
+import asyncio
+import os
+import re
+import threading
+import weakref
+from typing import Any
+
+from jobledger.errors import InvalidRequest, SchemaError
+from jobledger.store import callers
+from jobledger.store.address import Address, Source
+from jobledger.store.line import AsyncLine, Line
+from jobledger.store.query import Operation, T, call, rows_of
+from jobledger.store.waker import Waker
+
+# The newest revision in migrations/.
+REVISION = "0001"
+POOL_SIZE = 16
+
+
+class Database:
+    def __init__(self, source: "Source | dict[str, Any] | None", schema: str) -> None:
+        if not isinstance(schema, str) or not re.fullmatch(r"[A-Za-z_][\w-]{0,62}", schema, re.A):
+            raise InvalidRequest(f"schema must be 1 to 63 letters, digits, _ or -, not {schema!r}")
+        self.schema = schema
+        self.ledger_id = ""
+        # Whether a pooler such as PgBouncer stands in between.
+        self.pooled = False
+        self._source = source
+        self._address: Address | None = None
+        self._start_pools()
+        _databases.add(self)
+
+    def _start_pools(self) -> None:
+        self._lock = threading.RLock()
+        self._idle: list[Line] = []
+        self._idle_async: list[AsyncLine] = []
+        self._room = threading.Semaphore(POOL_SIZE)
+        self._room_async: weakref.WeakKeyDictionary[Any, asyncio.Semaphore]
+        self._room_async = weakref.WeakKeyDictionary()
+        self.waker = Waker(self.line)
+
+    def configure(self, source: "Source | dict[str, Any]") -> None:
+        with self._lock:
+            self.close()
+            self._source, self._address, self.ledger_id = source, None, ""
+
+    def close(self) -> None:
+        """Close idle connections. The next call opens new ones."""
+        self.waker.close()
+        for line in self._idle + self._idle_async:
+            line.close()
+        self._start_pools()
+
+    @property
+    def address(self) -> Address:
+        with self._lock:
+            if self._address is None:
+                self._address = Address(self._source)
+            return self._address
+
+    def line(self, tag: str = "", timeout: float = 60) -> Line:
+        """A connection outside the pool, for the caller to keep and close."""
+        return Line(self.address, self.schema, tag, timeout)
+
+    def async_line(self, tag: str = "", timeout: float = 60) -> AsyncLine:
+        return AsyncLine(self.address, self.schema, tag, timeout)
+
+    def migrate(self) -> None:
+        from jobledger.store.migrate import migrate
+
+        migrate(self.address, self.schema)
+
+    def check(self) -> None:
+        """Make sure of the schema on a connection of our own, where an error harms no caller."""
+        with self._lock:
+            if self.ledger_id:
+                return
+            try:
+                self._check_revision()
+            except SchemaError:
+                if not self.address.embedded:
+                    raise
+                self.migrate()
+                self._check_revision()
+
+    def _check_revision(self) -> None:
+        line = self.line()
+        try:
+            ((revision, ledger_id, encoding),) = line.run(rows_of(call("describe_ledger")))
+        finally:
+            line.close()
+        if encoding != "UTF8":
+            raise SchemaError(f"the database's encoding is {encoding}; use one with UTF8")
+        if revision != REVISION:
+            fix = "run `jobledger migrate`" if revision < REVISION else "upgrade jobledger"
+            raise SchemaError(
+                f"schema {self.schema!r} is at revision {revision}, and this version of jobledger "
+                f"needs {REVISION}; {fix}"
+            )
+        self.pooled, self.ledger_id = line.pooled, ledger_id
+
+    def run(self, operation: Operation[T], tx: Any = None) -> T:
+        """Run the operation in the caller's transaction, or else on a connection of our own."""
+        if not self.ledger_id:
+            self.check()
+        if tx is not None:
+            return callers.run(operation, tx, self.schema)
+        with self._room:
+            line = self._take(self._idle) or self.line()
+            try:
+                return line.run(operation)
+            finally:
+                self._give_back(self._idle, line)
+
+    async def arun(self, operation: Operation[T], tx: Any = None) -> T:
+        if not self.ledger_id:
+            await asyncio.to_thread(self.check)
+        if tx is not None:
+            return await callers.arun(operation, tx, self.schema)
+        loop = asyncio.get_running_loop()
+        room = self._room_async.get(loop)
+        if room is None:
+            room = self._room_async[loop] = asyncio.Semaphore(POOL_SIZE)
+        async with room:
+            line = self._take(self._idle_async) or self.async_line()
+            try:
+                return await line.run(operation)
+            finally:
+                self._give_back(self._idle_async, line)
+
+    @staticmethod
+    def _take(idle: list[T]) -> T | None:
+        try:
+            return idle.pop()
+        except IndexError:
+            return None
+
+    def _give_back(self, idle: list[Any], line: Line | AsyncLine) -> None:
+        if line.address is self._address:
+            idle.append(line)
+        else:
+            line.close()
+
+
+_databases: weakref.WeakSet[Database] = weakref.WeakSet()
+
+
+def _forget_connections() -> None:
+    # They are the parent's. psycopg does not close a connection that another process opened.
+    for database in _databases:
+        database._start_pools()
+
+
+os.register_at_fork(after_in_child=_forget_connections)

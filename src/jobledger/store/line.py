@@ -1,0 +1,163 @@
+"""One of the ledger's own connections: it connects when needed and never waits without bound.
+
+Each statement is its own READ COMMITTED transaction and leaves no session state, so a
+transaction-mode pooler may stand in between.
+"""
+
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, Generic, TypeVar
+
+import psycopg
+
+from jobledger.errors import (
+    DatabaseUnavailable,
+    InvalidRequest,
+    JobNotFound,
+    LedgerError,
+    SchemaError,
+)
+from jobledger.store.address import Address
+from jobledger.store.query import Operation, Query, Rows, T, adrive, drive
+from jobledger.store.watchdog import is_stale, watchdog
+
+C = TypeVar("C", psycopg.Connection[Any], psycopg.AsyncConnection[Any])
+
+_INSPECT = "select pg_backend_pid(), current_setting('transaction_isolation') = 'read committed'"
+_BEGIN = b"begin isolation level read committed"
+
+
+@lru_cache(maxsize=1024)
+def in_schema(sql: str, schema: str) -> str:
+    return sql.replace("{schema}", f'"{schema}"')
+
+
+class _Line(Generic[C]):
+    def __init__(self, address: Address, schema: str, tag: str = "", timeout: float = 60) -> None:
+        self.address, self.schema, self.tag, self.timeout = address, schema, tag, timeout
+        self.pooled = False
+        self._read_committed = True
+        self._connection: C | None = None
+        self._cursor: Any = None
+
+    def close(self) -> None:
+        if self._connection is not None:
+            watchdog.deadlines.pop(self._connection, None)
+            self._connection.pgconn.finish()
+            self._connection = self._cursor = None
+
+    def _options(self) -> dict[str, Any]:
+        self.close()
+        watchdog.start()
+        options = self.address.options(self.tag, autocommit=True)
+        return options | {
+            "connect_timeout": min(int(options["connect_timeout"]), int(self.timeout))
+        }
+
+    def _adopt(self, connection: C) -> None:
+        self._connection, self._cursor = connection, connection.cursor()
+        watchdog.deadlines[connection] = time.monotonic() + self.timeout
+
+    def _learn(self, connection: C, backend: int, read_committed: bool) -> None:
+        # A pooler gives out a backend ID of its own.
+        self.pooled = backend != connection.pgconn.backend_pid
+        self._read_committed = read_committed
+        connection.prepare_threshold = None if self.pooled else 2
+
+    def _failed(self, error: BaseException) -> BaseException:
+        connection = self._connection
+        if connection is None or connection.pgconn.transaction_status:
+            self.close()
+        if not isinstance(error, psycopg.Error):
+            return error
+        message = error.diag.message_primary or str(error)
+        if isinstance(error, psycopg.errors.InvalidSchemaName | psycopg.errors.UndefinedFunction):
+            return SchemaError(
+                f"the database has no usable ledger in schema {self.schema!r} ({message}); "
+                "run `jobledger migrate`, or call ledger.migrate()"
+            )
+        if isinstance(error, psycopg.errors.InvalidParameterValue):
+            return InvalidRequest(message)
+        if isinstance(error, psycopg.errors.NoDataFound):
+            return JobNotFound(message)
+        if isinstance(error, psycopg.OperationalError):
+            return DatabaseUnavailable(f"the database did not answer: {message}")
+        return LedgerError(f"the database refused: {message}")
+
+
+class Line(_Line[psycopg.Connection[Any]]):
+    def run(self, operation: Operation[T]) -> T:
+        return drive(operation, self._execute)
+
+    def connect(self) -> psycopg.Connection[Any]:
+        with self.address.connecting():
+            connection = psycopg.Connection.connect(**self._options())
+        self._adopt(connection)
+        self._learn(connection, *self._cursor.execute(_INSPECT).fetchone())
+        return connection
+
+    def _execute(self, query: Query) -> Rows:
+        try:
+            connection = self._connection
+            if connection is None or is_stale(connection):
+                connection = self.connect()
+            watchdog.deadlines[connection] = time.monotonic() + self.timeout
+            if not self._read_committed:
+                self._cursor.execute(_BEGIN)
+            self._cursor.execute(in_schema(query.sql, self.schema), query.params)
+            rows: Rows = self._cursor.fetchall()
+            if not self._read_committed:
+                connection.commit()
+        except BaseException as error:
+            raise self._failed(error) from None
+        finally:
+            watchdog.deadlines.pop(self._connection, None)  # type: ignore[arg-type]
+        return rows
+
+
+class AsyncLine(_Line[psycopg.AsyncConnection[Any]]):
+    async def run(self, operation: Operation[T]) -> T:
+        return await adrive(operation, self._execute)
+
+    async def connect(self) -> psycopg.AsyncConnection[Any]:
+        with self.address.connecting():
+            connection = await psycopg.AsyncConnection.connect(**self._options())
+        self._adopt(connection)
+        await self._cursor.execute(_INSPECT)
+        self._learn(connection, *await self._cursor.fetchone())
+        return connection
+
+    async def _execute(self, query: Query) -> Rows:
+        try:
+            connection = self._connection
+            if connection is None or is_stale(connection):
+                connection = await self.connect()
+            watchdog.deadlines[connection] = time.monotonic() + self.timeout
+            if not self._read_committed:
+                await self._cursor.execute(_BEGIN)
+            await self._cursor.execute(in_schema(query.sql, self.schema), query.params)
+            rows: Rows = await self._cursor.fetchall()
+            if not self._read_committed:
+                await connection.commit()
+        except BaseException as error:
+            raise self._failed(error) from None
+        finally:
+            watchdog.deadlines.pop(self._connection, None)  # type: ignore[arg-type]
+        return rows
+
+    async def listen(self, wake: Callable[[], None]) -> None:
+        """Call `wake` for each notification, for about `timeout` seconds of a sound connection."""
+        await self._execute(Query("select 1"))
+        connection = self._connection
+        if connection is None or self.pooled:
+            return
+        try:
+            watchdog.deadlines[connection] = time.monotonic() + 3 * self.timeout
+            await connection.execute(in_schema("listen {schema}", self.schema))
+            async for _ in connection.notifies(timeout=self.timeout):
+                wake()
+        except BaseException as error:
+            raise self._failed(error) from None
+        finally:
+            watchdog.deadlines.pop(connection, None)

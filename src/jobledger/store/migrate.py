@@ -1,0 +1,83 @@
+"""Brings a schema to the newest revision: tables by Alembic, then functions and views."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psycopg
+from alembic.operations import Operations
+from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
+from sqlalchemy import Connection, Engine, NullPool, create_engine, text
+from sqlalchemy.exc import DBAPIError
+
+from jobledger.errors import SchemaError
+from jobledger.store.address import Address
+from jobledger.store.database import REVISION
+from jobledger.store.routines import install_routines
+
+VERSION_TABLE = "jobledger_version"
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel carries the migrations; a checkout has them at its top.
+SCRIPTS = _PACKAGE / "migrations"
+if not SCRIPTS.is_dir():
+    SCRIPTS = _PACKAGE.parent.parent / "migrations"
+
+
+def engine_for(address: Address) -> Engine:
+    def connect() -> psycopg.Connection:
+        with address.connecting():
+            return psycopg.connect(**address.options("migrate"))
+
+    return create_engine(
+        "postgresql+psycopg://",
+        creator=connect,
+        poolclass=NullPool,
+        isolation_level="READ COMMITTED",
+    )
+
+
+def migrate(address: Address, schema: str) -> None:
+    try:
+        with engine_for(address).begin() as connection:
+            upgrade(connection, schema)
+    except DBAPIError as error:
+        raise SchemaError(f"cannot migrate schema {schema!r}: {error.orig}") from None
+
+
+def upgrade(connection: Connection, schema: str) -> None:
+    """Migrate inside the connection's transaction. Safe within a host's own Alembic migration."""
+    with migrating(connection, schema):
+        context = MigrationContext.configure(
+            connection, opts={"version_table": VERSION_TABLE, "version_table_schema": schema}
+        )
+        current = context.get_current_revision()
+        if current is not None and current > REVISION:
+            raise SchemaError(f"schema {schema!r} is at the newer {current}; upgrade jobledger")
+        if current == REVISION:
+            return
+        scripts = ScriptDirectory(SCRIPTS)
+        # Each revision is handed its operations: the global `alembic.op` may be the host's.
+        for revision in reversed(list(scripts.iterate_revisions(REVISION, current))):
+            revision.module.upgrade(Operations(context))
+        context.stamp(scripts, REVISION)
+        install_routines(connection, schema)
+
+
+@contextmanager
+def migrating(connection: Connection, schema: str) -> Iterator[None]:
+    """Keep other migrators out, and make the schema the only one that names can mean."""
+    named = {"schema": schema}
+    connection.execute(
+        text("select pg_advisory_xact_lock(hashtextextended('jobledger migrate ' || :schema, 0))"),
+        named,
+    )
+    # CREATE SCHEMA IF NOT EXISTS would need a right that the schema's owner may lack.
+    if not connection.scalar(text("select true from pg_namespace where nspname = :schema"), named):
+        connection.exec_driver_sql(f'create schema "{schema}"')
+    set_path = text("select set_config('search_path', :path, true)")
+    before = connection.scalar(text("select current_setting('search_path')"))
+    connection.execute(set_path, {"path": f'"{schema}"'})
+    yield
+    connection.execute(set_path, {"path": before})

@@ -1,0 +1,34 @@
+"""Recovery: the normal end of a run, in bulk, for the runs of incarnations that have ended."""
+
+from jobledger.core.retry import Outcome
+from jobledger.core.step import Ended, Input
+from jobledger.store.deciding import Loaded, Written, decide
+from jobledger.store.query import Operation, call
+
+PAGE = 5000
+
+_CAUSES = {
+    "proven_dead": "its relay died",
+    "lease_expired": "the lease of its incarnation ran out",
+    "declared_dead": "an operator declared its incarnation dead",
+    "left": "its incarnation left without it",
+}
+_ENDINGS = {
+    cause: (Ended(Outcome.CRASHED, attested=cause == "declared_dead"), note)
+    for cause, note in _CAUSES.items()
+}
+
+
+def crash_if_orphaned(job: Loaded) -> tuple[Input, str] | None:
+    return _ENDINGS.get(job.situation.ended_by or "")
+
+
+def recover_orphans(dead: list[str]) -> Operation[Written]:
+    """Safe to repeat, and beside other relays that do the same."""
+    yield call("end_backends", dead, None)
+    written, after = Written(), 0
+    while orphans := [job_id for (job_id,) in (yield call("find_orphans", after, PAGE))]:
+        written.add((yield from decide(orphans, crash_if_orphaned)))
+        after = orphans[-1]
+    yield call("clear_incarnations")
+    return written

@@ -1,0 +1,137 @@
+-- Messages. Routing settles a message and accepts one delivery job for each subscription.
+
+create or replace function publish(
+    topic text, payload text, key text default null, event_id text default null
+) returns bigint language plpgsql @entry as $$
+begin
+    if topic is null or topic !~ '^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$' or length(topic) > 200 then
+        perform refuse(format(
+            'a topic is at most 200 letters, digits, _ and -, in words joined by dots, not %L', topic));
+    elsif topic in ('job.done', 'job.failed', 'job.cancelled') then
+        perform refuse(format('only the ledger publishes %s; choose another topic', topic));
+    end if;
+    return accept_checked(
+        json_build_object(
+            'task', 'topic:' || topic, 'queue', 'messages', 'key', key, 'event_id', event_id),
+        coalesce(payload, 'null')::json);
+end $$;
+
+create or replace function publish(
+    topic text, payload anyelement, key text default null, event_id text default null
+) returns bigint language plpgsql @entry as $$
+begin
+    return publish(topic, payload::text, key, event_id);
+end $$;
+
+comment on function publish(text, text, text, text)
+is 'Publishes a message in the calling transaction and returns its ID.';
+
+-- Publishes the end of each job. Messages, and whatever descends from a report, have no report.
+create or replace function report_jobs(d decision, jobs moved[]) returns void
+language plpgsql as $$
+begin
+    perform append_jobs(array(
+        select row(
+            nextval('job_id_seq'), 'topic:job.' || d.state, 'messages', m.key, null, null, null, null,
+            null, 0, null, true, j.trace,
+            json_build_object(
+                'job_id', m.job_id, 'task', m.task, 'queue', m.queue, 'key', m.key,
+                'event_id', j.event_id, 'state', d.state, 'result', o.result, 'error', o.error,
+                'abandoned_run', case when o.run_outcome = 'abandoned' then json_build_object(
+                    'incarnation', o.incarnation, 'sequence', o.sequence) end))::request
+        from unnest(jobs) m,
+            lateral (select * from job where id = m.job_id offset 0) j,
+            lateral (select * from outcome where job_id = m.job_id offset 0) o
+        where not j.quiet and not starts_with(m.task, 'topic:')
+    ), false, null);
+end $$;
+
+-- One relay routes at a time, oldest first, so deliveries join their keys in the order of their
+-- messages. Returns how many it took.
+create or replace function route_messages(most integer, most_bytes bigint) returns integer
+language plpgsql @entry as $$
+declare
+    taken bigint[];
+    deliveries request[];
+    routed record;
+    ledger_id text := (select id from ledger);
+begin
+    if not try_lock('router') then
+        return 0;
+    end if;
+    taken := array(
+        select job_id from (
+            select job_id, sum(size) over (rows unbounded preceding) - size as bytes_before
+            from (
+                select job_id, size from effect where stage = 'message' order by job_id limit most
+                for update skip locked) e) sized
+        where bytes_before < most_bytes);
+
+    with message as (
+        select j.*, substr(j.task, 7) as topic, e.revision
+        from unnest(taken) as i (id),
+            lateral (select * from job where id = i.id offset 0) j,
+            lateral (select revision from effect where job_id = i.id offset 0) e
+    ), route as materialized (
+        select topic, array(
+            select distinct on (name) row(name, queue) from subscription
+            where topic ~ regex
+                and (starts_with(pattern, 'job.') or topic not in ('job.done', 'job.failed', 'job.cancelled'))
+        ) as subscribers
+        from (select distinct topic from message) t
+    ), kept as (
+        update effect set stage = 'unrouted', revision = effect.revision + 1
+        where job_id = any(array(
+            select id from message join route using (topic) where cardinality(subscribers) = 0))
+    )
+    select array(
+        select row(
+            nextval('job_id_seq'), 'deliver:' || name, subscriber_queue,
+            'deliver:' || name || ':' || key, null, null, null, null, null, 0, null, quiet, trace,
+            format('{"id":"msg_%s","topic":"%s","key":%s,"timestamp":%s,"payload":%s}',
+                md5(concat_ws(' ', ledger_id, id, date_part('epoch', accepted_at)::numeric)), topic,
+                coalesce(to_json(key), 'null'), to_json(accepted_at), args)::json)::request
+        from (
+            select m.*, s.* from message m join route using (topic),
+                unnest(subscribers) as s (name text collate "C", subscriber_queue text collate "C")
+            order by m.id) ordered)
+    into deliveries;
+    perform append_jobs(deliveries, true, null);
+
+    for routed in
+        select e.revision, array_agg(i.id) as ids
+        from unnest(taken) as i (id),
+            lateral (select revision, stage from effect where job_id = i.id offset 0) e
+        where e.stage = 'message' group by e.revision
+    loop
+        perform write_decision(
+            (core_decision('route', 'waiting') || jsonb_build_object('revision', routed.revision))::json,
+            routed.ids, null, null);
+    end loop;
+    return cardinality(taken);
+end $$;
+
+create or replace function add_subscription(
+    subscriber text, topics text, topics_regex text, queue_name text
+) returns void language plpgsql @entry as $$
+begin
+    insert into subscription (name, pattern, regex, queue)
+    values (subscriber, topics, topics_regex, queue_name)
+    on conflict do nothing;
+    if found then
+        -- Waits for the router, so that no message is set aside unseen or overtaken.
+        perform pg_advisory_xact_lock(hashtextextended('router', 'job'::regclass::oid::bigint));
+        update effect set stage = 'message', revision = revision + 1 where ctid = any(array(
+            select ctid from effect where stage = 'unrouted' and substr(task, 7) ~ topics_regex
+            for update skip locked));
+    end if;
+    update subscription set queue = queue_name where name = subscriber and queue <> queue_name;
+end $$;
+
+-- Forgets a pattern once every live relay that serves the subscription declares another.
+create or replace function drop_old_patterns() returns void language plpgsql @entry as $$
+begin
+    delete from subscription s where (
+        select bool_and(i.tasks -> ('deliver:' || s.name) ->> 'pattern' <> s.pattern)
+        from incarnation i where not i.cleared and i.ended_at is null and i.kind = 'relay');
+end $$;

@@ -1,0 +1,21 @@
+"""A job's stream: what its runs emit, and how far they have come."""
+
+from collections.abc import Sequence
+
+from jobledger.checks import check_count
+from jobledger.store.deciding import SEPARATOR
+from jobledger.store.query import Operation, call
+
+
+def progress(done: int, total: int | None) -> dict[str, int | None]:
+    most = 2**63 - 1
+    total = None if total is None else check_count("total", total, 0, most)
+    return {"done": check_count("done", done, 0, most), "total": total}
+
+
+def append_chunks(
+    job_id: int, incarnation: str, sequence: int, kind: str, bodies: Sequence[str]
+) -> Operation[bool]:
+    """`kind` is "chunk" or "progress". False if the run has been replaced."""
+    rows = yield call("append_chunks", job_id, incarnation, sequence, kind, SEPARATOR.join(bodies))
+    return bool(rows[0][0])

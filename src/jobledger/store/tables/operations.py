@@ -1,0 +1,1 @@
+"""What operators look at, and how long history is kept."""

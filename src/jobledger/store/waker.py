@@ -1,0 +1,77 @@
+"""Tells idle relays that there is work, from outside the transaction that made it.
+
+A wake-up is only a hint: relays poll as well, and more often just after one.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from jobledger.errors import LedgerError
+from jobledger.store.line import Line
+from jobledger.store.query import array, call, value_of
+
+# The least time between two wake-ups from one process.
+_SPACING = 0.01
+# A transaction that stays open for longer is left to the relays' polling.
+_PATIENCE = 2.0
+_IDLE_EXIT = 30.0
+
+
+class Waker:
+    def __init__(self, open_line: Callable[[], Line]) -> None:
+        self._open_line = open_line
+        self._transactions: deque[str] = deque(maxlen=64)
+        self._now = False
+        self._closed = False
+        self._wanted = threading.Event()
+        self._running = threading.Lock()
+        self._next_turn = 0.0
+
+    def take_turn(self) -> bool:
+        """Whether a transaction of the ledger's own should notify the relays itself."""
+        now = time.monotonic()
+        if now < self._next_turn:
+            return False
+        self._next_turn = now + _SPACING
+        return True
+
+    def wake(self, after: str | None = None) -> None:
+        """Wake the relays now, or once the transaction with this ID has ended."""
+        if after is None:
+            self._now = True
+        else:
+            self._transactions.append(after)
+        if not self._wanted.is_set():
+            self._wanted.set()
+            if self._running.acquire(blocking=False):
+                threading.Thread(target=self._work, name="jobledger-waker", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wanted.set()
+
+    def _work(self) -> None:
+        line = self._open_line()
+        watched: dict[str, float] = {}
+        try:
+            while (watched or self._wanted.wait(_IDLE_EXIT)) and not self._closed:
+                self._wanted.clear()
+                began = time.monotonic()
+                while self._transactions:
+                    watched.setdefault(self._transactions.popleft(), began + _PATIENCE)
+                still_open = []
+                with suppress(LedgerError):
+                    if self._now:
+                        self._now = False
+                        line.run(value_of(call("wake_relays")))
+                    if watched:
+                        still_open = line.run(value_of(call("wake_after", array(watched))))
+                watched = {xid: watched[xid] for xid in still_open if watched[xid] > began}
+                time.sleep(max(0.0, began + _SPACING - time.monotonic()))
+        finally:
+            line.close()
+            self._running.release()
+            self._wanted.clear()

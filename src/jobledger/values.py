@@ -1,0 +1,192 @@
+"""Arguments and results as JSON, following a function's annotations."""
+
+import inspect
+import typing
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple, NotRequired, cast
+
+from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import PydanticSerializationError, from_json, to_json
+from typing_extensions import TypedDict
+
+from jobledger.errors import InvalidRequest
+
+# Infinities are written out, not turned into null, so that they can be refused.
+_CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
+# Types whose JSON is always exact.
+_PLAIN = (int, str, bool, int | None, str | None, bool | None, type(None), list[int], list[str])
+
+
+class Limits(NamedTuple):
+    size: int = 4 * 1024 * 1024
+    depth: int = 64
+
+    def check(self, what: str, encoded: bytes) -> str:
+        if len(encoded) > self.size:
+            raise InvalidRequest(
+                f"{what} would take {len(encoded):,} bytes, over the limit of {self.size:,}; "
+                "store the data elsewhere and pass a reference, or raise max_value_bytes"
+            )
+        text = encoded.decode()
+        if "\\u0000" in text and "\\u0000" in text.replace("\\\\", ""):
+            raise InvalidRequest(f"{what} holds a NUL character; use bytes for binary data")
+        if len(text) > 2 * self.depth and text.count("[") + text.count("{") > self.depth:
+            self._check_depth(what, text)
+        return text
+
+    def _check_depth(self, what: str, text: str) -> None:
+        try:
+            level = [from_json(text)]
+        except ValueError:  # Too deep even to parse.
+            level = [[]]
+        else:
+            for _ in range(self.depth):
+                level = [
+                    inner
+                    for outer in level
+                    if isinstance(outer, dict | list)
+                    for inner in (outer.values() if isinstance(outer, dict) else outer)
+                    if isinstance(inner, dict | list)
+                ]
+        if level:
+            raise InvalidRequest(f"{what} is nested more than {self.depth} levels deep; flatten it")
+
+
+def explain(error: Exception) -> str:
+    """A validation error's causes, without the values, which may be secret."""
+    if not isinstance(error, ValidationError):
+        return str(error)
+    causes = error.errors(include_input=False, include_url=False)[:5]
+    return "; ".join(f"{'.'.join(map(str, c['loc'])) or 'value'}: {c['msg']}" for c in causes)
+
+
+class Codec:
+    """Converts values of one type."""
+
+    def __init__(self, what: str, annotation: Any, limits: Limits, plain: bool = False) -> None:
+        self.what, self.limits = what, limits
+        self._plain = plain or annotation in _PLAIN
+        try:
+            try:
+                adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=_CONFIG)
+            except PydanticUserError as error:
+                if error.code != "type-adapter-config-unused":
+                    raise
+                adapter = TypeAdapter(annotation)
+        except PydanticUserError as error:
+            raise InvalidRequest(
+                f"{what} cannot be stored as JSON: {error.message.splitlines()[0]}"
+            ) from None
+        self._validator, self._serializer = adapter.validator, adapter.serializer
+
+    def encode(self, value: Any, exact: bool = False) -> str:
+        """With `exact`, refuse a value of another type, or one that would not come back equal."""
+        try:
+            value = self._validator.validate_python(value, strict=exact or None)
+            if self._plain:
+                return self.limits.check(self.what, self._serializer.to_json(value))
+            encoded = self._serializer.to_json(
+                value, by_alias=True, round_trip=True, warnings="error"
+            )
+            text = self.limits.check(self.what, encoded)
+            if "null" in text or "NaN" in text or "Infinity" in text:
+                self._check_finite(value)
+            if exact:
+                self._check_round_trip(value, text)
+        except InvalidRequest:
+            raise
+        except (ValueError, PydanticSerializationError) as error:
+            raise InvalidRequest(f"{self.what} cannot be stored: {explain(error)}") from None
+        return text
+
+    def decode(self, text: str) -> Any:
+        try:
+            return self._validator.validate_json(text)
+        except ValidationError as error:
+            raise InvalidRequest(f"{self.what} cannot be read: {explain(error)}") from None
+
+    def _check_finite(self, value: Any) -> None:
+        # A user's model has its own settings, under which NaN becomes null without a word.
+        plain = self._serializer.to_python(value, warnings=False)
+        encoded = to_json(plain, inf_nan_mode="constants", bytes_mode="hex", fallback=repr)
+        try:
+            from_json(encoded, allow_inf_nan=False)
+        except ValueError:
+            raise InvalidRequest(
+                f"{self.what} holds NaN or an infinity, which JSON lacks; use None or a Decimal"
+            ) from None
+
+    def _check_round_trip(self, value: Any, text: str) -> None:
+        back = self.decode(text)
+        if back == value:
+            return
+        before, after = (self._serializer.to_python(v, warnings=False) for v in (value, back))
+        if changed := [name for name in before if before[name] != after.get(name)]:
+            raise InvalidRequest(
+                f"{self.what} would not come back from JSON as it went in: {changed[0]} changes. "
+                "Annotate it with its full type, or pass only dict, list, str, numbers and None"
+            )
+
+
+class Signature:
+    """A function's parameters and result. Annotations are resolved at first use."""
+
+    def __init__(self, name: str, function: Callable[..., Any], limits: Limits) -> None:
+        self._name, self._function, self._limits = name, function, limits
+        self.parameters = inspect.signature(function).parameters
+        self._positional = [
+            p.name for p in self.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        named = dict(zip(self._positional, args, strict=False), **kwargs)
+        if len(named) != len(args) + len(kwargs):
+            raise InvalidRequest(f"{self._name} was given too many arguments, or one of them twice")
+        return named
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        return _hints(self._function)
+
+    @cached_property
+    def arguments(self) -> Codec:
+        named = [p for p in self.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        types = {p.name: self.hints.get(p.name, Any) for p in named}
+        fields = {
+            p.name: types[p.name] if p.default is p.empty else NotRequired[types[p.name]]
+            for p in named
+        }
+        closed = len(named) == len(self.parameters)
+        shape = cast(Any, TypedDict)("Arguments", fields)
+        shape.__pydantic_config__ = _CONFIG | ConfigDict(extra="forbid" if closed else "allow")
+        plain = closed and all(kind in _PLAIN for kind in types.values())
+        return Codec(f"the arguments of {self._name}", shape, self._limits, plain)
+
+    @cached_property
+    def result(self) -> Codec:
+        return Codec(f"the result of {self._name}", self.hints.get("return", Any), self._limits)
+
+
+def result_codec(function: Callable[..., Any], limits: Limits) -> Codec:
+    """For what a step's function returns."""
+    return _step_codec(_hints(function).get("return", Any), limits)
+
+
+@lru_cache(maxsize=256)
+def _step_codec(annotation: Any, limits: Limits) -> Codec:
+    return Codec("the result of a step", annotation, limits)
+
+
+def _hints(function: Callable[..., Any]) -> dict[str, Any]:
+    while isinstance(function, partial):
+        function = function.func
+    try:
+        return typing.get_type_hints(function, include_extras=True)
+    except NameError as error:
+        raise InvalidRequest(
+            f"an annotation of {function.__name__} cannot be resolved ({error}); import the type "
+            "at module level, outside TYPE_CHECKING"
+        ) from None
+    except TypeError:  # A callable that has no annotations.
+        return {}
