@@ -1,0 +1,1 @@
+"""The process that drains the outbox: claiming, running, settling, its lease, and recovery."""

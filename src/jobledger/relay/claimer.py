@@ -1,0 +1,193 @@
+"""Takes ready jobs from the outbox, as many as the workers will soon start."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from time import monotonic
+
+from jobledger.core.step import Input
+from jobledger.relay.crew import Crew
+from jobledger.relay.duty import Duty
+from jobledger.relay.execution import RELEASED
+from jobledger.relay.lanes import Lane, Lanes
+from jobledger.relay.lease import Lease
+from jobledger.relay.run import Run, Stop
+from jobledger.relay.workers.pool import Pool
+from jobledger.spec import TaskSpec
+from jobledger.store.claiming import claim_jobs, find_lost_claims, survey_outbox
+from jobledger.store.deciding import Loaded, Opened, decide
+from jobledger.store.query import call, rows_of
+
+MOST_PER_CLAIM = 1000
+# Polls come soon after any activity, then further apart, up to this.
+SOONEST_POLL, LATEST_POLL = 0.002, 0.1
+# The time between surveys while there is work, or a limit that may lift.
+BUSY_POLL = 0.025
+# Where dead rows make a survey slow, it may take this share of the time, up to a longest gap.
+SURVEY_SHARE, LONGEST_SURVEY_GAP = 0.05, 0.7
+
+
+class Claimer(Duty):
+    def __init__(
+        self,
+        lease: Lease,
+        crew: Crew,
+        tasks: Mapping[str, TaskSpec],
+        queues: list[str] | None,
+        on_chores: Callable[[Iterable[str]], None],
+    ) -> None:
+        super().__init__(lease)
+        self._crew, self._tasks, self._on_chores = crew, tasks, on_chores
+        self._lanes = Lanes({name: spec.rules for name, spec in tasks.items()}, queues)
+        self._offers: list[Opened] = []
+        self._sequence = 1
+        # The sequences of a claim whose reply did not come.
+        self._unanswered: tuple[str, range] | None = None
+        self._active_at = monotonic()
+        self._survey_due = self._survey_allowed = 0.0
+        self._guess = False
+        self.claiming = True
+        self._surveyed_at, self._found_nothing = 0.0, False
+
+    def prompt(self, guess: bool = True) -> None:
+        """Something has changed in the database."""
+        self._active_at, self._survey_due = monotonic(), 0.0
+        self._guess |= guess and not self._lanes.open
+        self.wake()
+
+    async def finds_nothing(self) -> bool:
+        """Whether a survey that begins after this call finds nothing for this relay to do."""
+        asked = monotonic()
+        self.prompt(guess=False)
+        while self._surveyed_at < asked:
+            await asyncio.sleep(SOONEST_POLL)
+        return self._found_nothing
+
+    def offer(self, lanes: Iterable[Opened], limit_lifted: bool = False) -> None:
+        """This relay has made jobs ready, or room for more."""
+        self._offers += lanes
+        self._guess |= limit_lifted
+        self.wake()
+
+    async def _turn(self) -> float | None:
+        if self._unanswered:
+            await self._hand_back_lost(*self._unanswered)
+        # A guess at the lanes that last had work saves the first job the time of a survey.
+        guess, self._guess = self._guess, False
+        now = monotonic()
+        if not guess and now >= self._survey_due:
+            if now >= self._survey_allowed:
+                await self._survey()
+            else:
+                guess, self._survey_due = True, min(self._survey_allowed, now + self._poll())
+        if guess:
+            self._lanes.reopen_recent()
+        if self._offers:
+            offers, self._offers = self._offers, []
+            if not self._lanes.offer(offers):
+                self._lease.database.waker.wake()
+        if (
+            self.claiming
+            and self._lease.is_sound
+            and not self._unanswered
+            and (plan := self._plan())
+        ):
+            await self._claim(plan)
+            return 0
+        return max(0.0, self._survey_due - monotonic())
+
+    def _poll(self) -> float:
+        # Through a pooler no notification arrives.
+        latest = LATEST_POLL / 2 if self._lease.database.pooled else LATEST_POLL
+        return min(max(monotonic() - self._active_at, SOONEST_POLL), latest)
+
+    async def _survey(self) -> None:
+        began, self._survey_due = monotonic(), float("inf")
+        try:
+            survey = await self._run(survey_outbox(self._lease.station.incarnation))
+        except BaseException:
+            self._survey_due = 0.0
+            raise
+        now = monotonic()
+        self._lanes.reset(survey)
+        wait = self._poll()
+        if lanes := self._lanes.open.values():
+            wait = BUSY_POLL if any(lane.rules.limited for lane in lanes) else max(wait, BUSY_POLL)
+        chores = set(survey.chores) - {"stop"}
+        if survey.seconds_to_timer is not None:
+            if survey.seconds_to_timer <= 0:
+                chores.add("admit")
+            else:
+                wait = min(wait, max(survey.seconds_to_timer, SOONEST_POLL))
+        self._on_chores(chores)
+        # A prompt may have come meanwhile.
+        self._survey_due = min(self._survey_due, now + wait)
+        gap = survey.seconds_taken / SURVEY_SHARE if survey.seconds_taken > 0.002 else 0
+        self._survey_allowed = now + min(gap, LONGEST_SURVEY_GAP)
+        for sequence in survey.stops:
+            # A run that has timed out has its stop effect too.
+            if (run := self._crew.runs.get(sequence)) and run.stop is not Stop.TIMEOUT:
+                run.ask_to_stop(Stop.CANCEL)
+        unassigned = [
+            lane.task for lane in survey.lanes if not lane.queue and lane.task in self._tasks
+        ]
+        for task in unassigned:
+            await self._run(
+                rows_of(call("assign_queue", task, self._tasks[task].rules.queue, 5000))
+            )
+            self._survey_due = 0.0
+        self._surveyed_at, self._found_nothing = began, not (lanes or chores or unassigned)
+
+    def _plan(self) -> list[tuple[Lane, Pool]]:
+        if not self._lanes.open or self._crew.byte_room() <= 0:
+            return []
+        lanes_of: defaultdict[Pool, list[Lane]] = defaultdict(list)
+        for lane in self._lanes.open.values():
+            lanes_of[self._crew.pool_for(self._tasks[lane.task], lane.isolated)].append(lane)
+        plan: list[tuple[Lane, Pool]] = []
+        for pool, lanes in lanes_of.items():
+            ahead, free_slots = pool.ahead(), pool.slots - pool.held
+            # Wait for room for a batch that is worth a statement.
+            if free_slots + ahead > ahead // 2:
+                room = min(free_slots + ahead, MOST_PER_CLAIM)
+                plan += [(lane, pool) for lane in self._lanes.share(lanes, room, free_slots)]
+        return plan
+
+    async def _claim(self, plan: list[tuple[Lane, Pool]]) -> None:
+        station, most_bytes = self._lease.station, self._crew.byte_room()
+        lanes = [lane for lane, _ in plan]
+        first, orders = self._sequence, [lane.order(n) for n, lane in enumerate(lanes)]
+        self._sequence += sum(lane.quota for lane in lanes)
+        self._unanswered = station.incarnation, range(first, self._sequence)
+        claims = await self._run(claim_jobs(station.incarnation, first, orders, most_bytes))
+        self._unanswered = None
+        self._sequence = claims[-1].sequence + 1 if claims else first
+        cut_short = bool(claims) and claims[-1].bytes_so_far >= most_bytes
+        for (lane, pool), taken in zip(
+            plan, self._lanes.advance(lanes, claims, cut_short), strict=True
+        ):
+            if taken:
+                spec = self._tasks[lane.task]
+                runs = [Run(station, spec, claim) for claim in taken]
+                if not self.claiming or station is not self._lease.station:
+                    for run in runs:
+                        run.stop = Stop.LEAVING
+                self._crew.take_on(runs, pool, lane.starts_at_once)
+        if claims:
+            self._active_at, self._found_nothing = monotonic(), False
+            if not self._lanes.open:
+                self._survey_due = min(self._survey_due, self._active_at + 5 * SOONEST_POLL)
+
+    async def _hand_back_lost(self, incarnation: str, sequences: range) -> None:
+        def release(job: Loaded) -> tuple[Input, str] | None:
+            mine = job.situation.incarnation == incarnation and job.sequence in sequences
+            return (RELEASED, "") if mine else None
+
+        lost = await self._run(find_lost_claims(incarnation, sequences))
+        if not lost or not (await self._run(decide(lost, release))).missed:
+            self._unanswered = None
+        self._survey_due = 0.0
+
+    @property
+    def has_lost_claim(self) -> bool:
+        return self._unanswered is not None

@@ -1,0 +1,124 @@
+"""A relay's incarnation, kept alive from a thread and a connection that nothing else uses."""
+
+import json
+import logging
+import os
+import socket
+import threading
+import uuid
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from jobledger.errors import LedgerError
+from jobledger.relay.catalog import Catalog
+from jobledger.relay.proof import Proof
+from jobledger.relay.run import Station
+from jobledger.store.query import Operation, array, call
+
+log = logging.getLogger("jobledger.relay")
+
+TICK = 0.25
+# The share of a lease that may pass unrenewed before the relay stops trusting it.
+TRUSTED_SHARE = 2 / 3
+
+
+class Lease:
+    station: Station
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        kind: str,
+        tasks: dict[str, Any],
+        queues: list[str] | None,
+        seconds: float,
+        db_connections: int,
+    ) -> None:
+        self._catalog, self.database = catalog, catalog.database
+        self._described = (
+            kind,
+            socket.gethostname(),
+            os.getpid(),
+            json.dumps(tasks),
+            queues,
+            seconds,
+        )
+        self._seconds, self._db_connections = seconds, db_connections
+        self._line = self.database.line(timeout=max(2.0, min(seconds / 3, 10.0)))
+        self._leaving = threading.Event()
+        self._thread = threading.Thread(target=self._keep, name="jobledger-lease", daemon=True)
+        self._sound_until = 0.0
+        self._on_dead: Callable[[], object] = lambda: None
+        self.proof = Proof()
+        # Ended incarnations that may have runs left.
+        self.dead: list[str] = []
+
+    @property
+    def is_sound(self) -> bool:
+        return monotonic() < self._sound_until
+
+    def begin(self, on_dead: Callable[[], object]) -> None:
+        """Blocks. `on_dead` is called from the lease's thread while there are runs to recover."""
+        self._on_dead = on_dead
+        self._line.run(self._open())
+        self._thread.start()
+
+    def end(self, has_runs: bool) -> None:
+        """Blocks. With runs that may still be working, the lease is left to run out."""
+        self._leaving.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        try:
+            if not has_runs:
+                self._line.run(self._close())
+                self.proof.release()
+        except LedgerError as error:
+            log.warning("could not record that this relay has left: %s", error)
+        finally:
+            self._line.close()
+
+    def _open(self) -> Operation[None]:
+        incarnation, began = str(uuid.uuid4()), monotonic()
+        self.proof.hold(incarnation)
+        yield call("open_incarnation", incarnation, *self._described)
+        self.station = Station(self._catalog, incarnation, self._db_connections)
+        self._sound_until = began + self._seconds * TRUSTED_SHARE
+
+    def _close(self) -> Operation[None]:
+        yield call("end_incarnations", array([self.station.incarnation]), "left")
+        yield call("clear_incarnations")
+
+    def _keep(self) -> None:
+        reachable = True
+        while True:
+            try:
+                self._line.run(self._renew())
+                if not reachable:
+                    log.warning("the database is back")
+                reachable = True
+            except Exception as error:
+                if reachable:
+                    log.warning("cannot renew the lease, and will keep trying: %s", error)
+                reachable = False
+            if self._leaving.wait(min(TICK, self._seconds / 10)):
+                return
+
+    def _renew(self) -> Operation[None]:
+        began = monotonic()
+        ((alive, neighbours, dead),) = yield call("renew_lease", self.station.incarnation)
+        if not alive:
+            old, self._sound_until = self.station.incarnation, 0.0
+            yield from self._open()
+            log.warning(
+                "incarnation %s was replaced; going on as %s", old, self.station.incarnation
+            )
+            return
+        self._sound_until = began + self._seconds * TRUSTED_SHARE
+        if proven := self.proof.find_dead(neighbours):
+            ended = yield call("end_incarnations", array(proven), "proven_dead")
+            dead += [str(incarnation) for (incarnation,) in ended]
+        self.dead = dead
+        if dead:
+            self.proof.forget(dead)
+            self._on_dead()

@@ -1,0 +1,70 @@
+"""Proof of a relay's death on this host: it holds a lock file for as long as it lives."""
+
+import fcntl
+import os
+import socket
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+
+def _boot() -> str:
+    # A lock on a shared disk, or from before a reboot, says nothing of this host's processes.
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname()
+
+
+class Proof:
+    """With no private folder to keep locks in, nothing is proven and leases decide."""
+
+    def __init__(self) -> None:
+        self.descriptor: int | None = None
+        self._held: Path | None = None
+        self._boot = _boot()
+        self._folder: Path | None = None
+        with suppress(OSError):
+            folder = Path(tempfile.gettempdir(), f"jobledger-relays-{os.getuid()}")
+            folder.mkdir(mode=0o700, exist_ok=True)
+            found = folder.lstat()
+            # Whoever can write here could make a live relay look dead.
+            if found.st_uid == os.getuid() and not found.st_mode & 0o077:
+                self._folder = folder
+
+    def hold(self, incarnation: str) -> None:
+        """Call this before the incarnation is in the database, where others learn its name."""
+        self.release()
+        if path := self._path(incarnation):
+            with suppress(OSError):
+                self.descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+                self._held = path
+                try:
+                    fcntl.flock(self.descriptor, fcntl.LOCK_EX)
+                except OSError:
+                    self.release()
+
+    def release(self) -> None:
+        # The file goes first: a missing file proves nothing, while a free one would.
+        if self._held is not None and self.descriptor is not None:
+            self._held.unlink(missing_ok=True)
+            os.close(self.descriptor)
+            self._held = self.descriptor = None
+
+    def find_dead(self, incarnations: Iterable[str]) -> list[str]:
+        dead = []
+        for incarnation in incarnations:
+            if path := self._path(incarnation):
+                with suppress(OSError), path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    if os.fstat(file.fileno()).st_nlink:
+                        dead.append(incarnation)
+        return dead
+
+    def forget(self, incarnations: Iterable[str]) -> None:
+        for incarnation in incarnations:
+            if path := self._path(incarnation):
+                path.unlink(missing_ok=True)
+
+    def _path(self, incarnation: str) -> Path | None:
+        return self._folder and self._folder / f"{self._boot}.{incarnation}"

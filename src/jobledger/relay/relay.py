@@ -1,0 +1,146 @@
+"""The ways to run a relay: in the foreground, on an application's loop, or on a thread."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Self
+
+import uvloop
+
+from jobledger.checks import Duration, check_count, check_name, check_seconds
+from jobledger.errors import InvalidRequest, LedgerError
+from jobledger.relay.catalog import Catalog
+from jobledger.relay.shift import Settings, Shift
+
+LEAST_LEASE = 0.5
+
+
+def settings_from(
+    queues: Iterable[str] | None,
+    concurrency: int | None,
+    lease: Duration,
+    grace: Duration,
+    db_connections: int,
+) -> Settings:
+    names = [queues] if isinstance(queues, str) else queues or ()
+    if check_seconds("lease", lease) < LEAST_LEASE:
+        raise InvalidRequest(f"lease must be at least {LEAST_LEASE} s, not {lease!r}")
+    return Settings(
+        [check_name("a queue name", name) for name in names] or None,
+        None if concurrency is None else check_count("concurrency", concurrency, most=100_000),
+        check_seconds("lease", lease),
+        check_seconds("grace", grace),
+        check_count("db_connections", db_connections),
+    )
+
+
+class Relay:
+    """Runs a ledger's jobs. Each start is a fresh incarnation."""
+
+    def __init__(self, catalog: Catalog, settings: Settings) -> None:
+        self._catalog, self._settings = catalog, settings
+        self._shift: Shift | None = None
+        self._ask_to_stop: Callable[[], object] = lambda: None
+
+    @property
+    def incarnation(self) -> str:
+        if self._shift is None:
+            raise LedgerError("the relay is not running")
+        return self._shift.lease.station.incarnation
+
+    @property
+    def healthy(self) -> bool:
+        """Whether it is running and its lease is being renewed."""
+        return self._shift is not None and self._shift.lease.is_sound
+
+    def run(self, *, until_idle: bool = False, exiting: bool = False) -> None:
+        """Work until `stop()`, SIGTERM or SIGINT, or with `until_idle` until nothing is left.
+
+        Pass `exiting` if the process ends next: then keyed threads that will not stop are handed
+        back too, instead of waiting for the lease.
+        """
+        signals = threading.current_thread() is threading.main_thread()
+        uvloop.run(self._work(until_idle, signals=signals, exiting=exiting))
+
+    async def arun(self, *, until_idle: bool = False) -> None:
+        """The same on the running loop, which stops it by cancelling. Handles no signals."""
+        await self._work(until_idle)
+
+    def stop(self) -> None:
+        """Ask it to stop, from any thread. A second call cuts the grace short."""
+        with suppress(RuntimeError):
+            self._ask_to_stop()
+
+    def __enter__(self) -> Self:
+        started: Future[None] = Future()
+
+        def work() -> None:
+            try:
+                uvloop.run(self._work(on_start=lambda: started.set_result(None)))
+            except BaseException as error:
+                if started.done():
+                    raise
+                started.set_exception(error)
+
+        self._thread = threading.Thread(target=work, name="jobledger-relay", daemon=True)
+        self._thread.start()
+        started.result()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+        self._thread.join()
+
+    async def __aenter__(self) -> Self:
+        started = asyncio.get_running_loop().create_future()
+        self._task = asyncio.create_task(self._work(on_start=lambda: started.set_result(None)))
+        await asyncio.wait([started, self._task], return_when=asyncio.FIRST_COMPLETED)
+        if self._task.done():
+            self._task.result()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await self._task
+
+    async def _work(
+        self,
+        until_idle: bool = False,
+        *,
+        signals: bool = False,
+        exiting: bool = False,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> None:
+        if self._shift is not None:
+            raise LedgerError("this relay is running already; ledger.relay() makes another")
+        loop = asyncio.get_running_loop()
+        stopping, hurry = asyncio.Event(), asyncio.Event()
+
+        def ask() -> None:
+            (hurry if stopping.is_set() else stopping).set()
+
+        self._ask_to_stop = lambda: loop.call_soon_threadsafe(ask)
+        handlers = {n: signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGINT) if signals}
+        for number in handlers:
+            loop.add_signal_handler(number, ask)
+        try:
+            shift = Shift(self._catalog, self._settings)
+            await shift.begin()
+            self._shift = shift
+            on_start()
+            waits = [stopping.wait(), *([shift.wait_until_idle()] if until_idle else [])]
+            tasks = [asyncio.ensure_future(wait) for wait in waits]
+            try:
+                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await shift.end(hurry, exiting)
+        finally:
+            self._shift = None
+            for number, handler in handlers.items():
+                loop.remove_signal_handler(number)
+                signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Bounded pools that run handlers: coroutines, threads and child processes."""

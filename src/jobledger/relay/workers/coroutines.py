@@ -1,0 +1,50 @@
+"""Runs each `async def` handler as a task on the relay's loop."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from time import monotonic
+
+from jobledger.relay.execution import aexecute
+from jobledger.relay.run import Run
+from jobledger.relay.workers.pool import Pool
+
+
+class CoroutinePool(Pool):
+    def __init__(self, slots: int, finished: Callable[[list[Run]], None]) -> None:
+        super().__init__(slots, finished)
+        self._loop = asyncio.get_running_loop()
+        # Each run gets a copy, so that what one handler sets never reaches the next.
+        self._context = contextvars.copy_context()
+        self._tasks: dict[Run, asyncio.Task[None]] = {}
+        self._ended: list[Run] = []
+        self._seconds = 0.0
+
+    def _start_waiting(self) -> None:
+        tasks, waiting = self._tasks, self.waiting
+        create_task, copy_context = self._loop.create_task, self._context.copy
+        for _ in range(min(len(waiting), self.slots - len(tasks))):
+            run = waiting.popleft()
+            tasks[run] = create_task(self._work(run), context=copy_context())
+
+    async def _work(self, run: Run) -> None:
+        began = monotonic()
+        run.interrupt = self._tasks[run].cancel
+        if timeout := run.spec.rules.timeout:
+            self.deadlines[run] = began + timeout
+        try:
+            await aexecute(run)
+        finally:
+            del self._tasks[run]
+            if timeout:
+                self.deadlines.pop(run, None)
+            self._seconds += monotonic() - began
+            if not self._ended:
+                self._loop.call_soon(self._collect, context=self._context.copy())
+            self._ended.append(run)
+
+    def _collect(self) -> None:
+        ended, seconds = self._ended, self._seconds
+        self._ended, self._seconds = [], 0.0
+        self._report(ended, seconds)
+        self._start_waiting()

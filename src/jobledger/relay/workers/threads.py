@@ -1,0 +1,99 @@
+"""Runs `def` handlers on threads, which take their own next run without the loop's help."""
+
+import asyncio
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+
+from jobledger.relay.execution import execute
+from jobledger.relay.run import Run
+from jobledger.relay.workers.pool import Pool
+
+
+class ThreadPool(Pool):
+    def __init__(self, slots: int, finished: Callable[[list[Run]], None]) -> None:
+        super().__init__(slots, finished)
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._lock = threading.Lock()
+        self._threads = 0
+        # Each idle thread waits on a lock of its own. The latest is woken first: it is warm.
+        self._sleepers: list[threading.Lock] = []
+        # One thread is on its way to the queue, and will call the next if there is more.
+        self._called = False
+        self._closed = False
+        self._ended: deque[tuple[Run, float]] = deque()
+        self._collecting = False
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._sleepers:
+                self._sleepers.pop().release()
+
+    def _start_waiting(self) -> None:
+        with self._lock:
+            if self._called or not self.waiting:
+                return
+            if self._sleepers:
+                self._called = True
+                self._sleepers.pop().release()
+            elif self._threads < self.slots:
+                self._called = True
+                self._threads += 1
+                threading.Thread(target=self._work, name="jobledger-worker", daemon=True).start()
+
+    def _work(self) -> None:
+        sleep = threading.Lock()
+        sleep.acquire()
+        try:
+            while not self._closed:
+                self._called = False
+                self._run_waiting()
+                while True:
+                    with self._lock:
+                        if self._closed or not self.waiting:
+                            self._sleepers.append(sleep)
+                            break
+                    self._run_waiting()
+                if not self._closed:
+                    sleep.acquire()
+        finally:
+            self._leave()
+
+    def _run_waiting(self) -> None:
+        waiting = self.waiting
+        while True:
+            try:
+                run = waiting.popleft()
+            except IndexError:
+                return
+            # This run may block, so someone else must be on the way to those behind it.
+            if waiting and not self._called and (self._sleepers or self._threads < self.slots):
+                self._start_waiting()
+            began = monotonic()
+            self._execute(run)
+            self._ended.append((run, monotonic() - began))
+            if not self._collecting:
+                self._collecting = True
+                with suppress(RuntimeError):  # The relay has gone, and handed the run back.
+                    self._loop.call_soon_threadsafe(self._collect)
+
+    def _execute(self, run: Run) -> None:
+        if timeout := run.spec.rules.timeout:
+            self.deadlines[run] = monotonic() + timeout
+        self._context.copy().run(execute, run)
+        if timeout:
+            self.deadlines.pop(run, None)
+
+    def _leave(self) -> None:
+        """Called on each thread as it ends."""
+
+    def _collect(self) -> None:
+        self._collecting = False
+        ended = [self._ended.popleft() for _ in range(len(self._ended))]
+        if ended:
+            self._report([run for run, _ in ended], sum([seconds for _, seconds in ended]))
