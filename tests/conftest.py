@@ -1,5 +1,10 @@
-import pytest
+import uuid
 
+import psycopg
+import pytest
+from psycopg.rows import namedtuple_row
+
+from jobledger import Ledger
 from jobledger.testing import postgres
 
 
@@ -7,3 +12,48 @@ from jobledger.testing import postgres
 def postgres_url():
     with postgres.postgres_url() as url:
         yield url
+
+
+@pytest.fixture
+def schema(postgres_url):
+    """The name of a schema that this test has to itself."""
+    name = f"test_{uuid.uuid4().hex[:12]}"
+    yield name
+    with psycopg.connect(postgres_url, autocommit=True) as connection:
+        connection.execute("set lock_timeout = '10s'")
+        connection.execute(f"drop schema if exists {name} cascade")
+
+
+@pytest.fixture
+def ledger(postgres_url, schema):
+    ledger = Ledger(postgres_url, schema)
+    ledger.migrate()
+    yield ledger
+    ledger.close()
+
+
+@pytest.fixture
+def connect(postgres_url, ledger):
+    """Opens psycopg connections that have the ledger's schema as their search path."""
+    opened = []
+
+    def connect(**options):
+        path = f"-c search_path={ledger.schema}"
+        opened.append(psycopg.connect(postgres_url, options=path, **options))
+        return opened[-1]
+
+    yield connect
+    for connection in opened:
+        connection.close()
+
+
+@pytest.fixture
+def sql(connect):
+    """Runs a statement as an operator would, and returns its rows."""
+    connection = connect(autocommit=True, row_factory=namedtuple_row)
+
+    def sql(statement, *params):
+        cursor = connection.execute(statement, params or None)
+        return cursor.fetchall() if cursor.description else None
+
+    return sql

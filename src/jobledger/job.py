@@ -1,0 +1,161 @@
+"""A handle on one job."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from pydantic_core import from_json
+
+from jobledger.checks import Duration, check_seconds, check_text
+from jobledger.core.lifecycle import TaskState
+from jobledger.errors import JobCancelled, JobFailed, JobNotFound, LedgerError, ResultTimeout
+from jobledger.relay.catalog import Catalog
+from jobledger.store import reading
+from jobledger.store.query import Operation
+
+R = TypeVar("R", covariant=True)
+
+_PENDING: Any = object()
+
+
+class Snapshot(NamedTuple):
+    """One committed revision of a job. `args` and `result` are plain JSON values."""
+
+    id: int
+    task: str
+    queue: str
+    key: str | None
+    event_id: str | None
+    state: TaskState
+    waiting_on: str | None
+    revision: int
+    generation: int
+    failures: int
+    crashes: int
+    args: Any
+    result: Any
+    error: str | None
+    accepted_at: datetime
+    settled_at: datetime | None
+
+
+class Origin(NamedTuple):
+    """The caller's transaction that submitted a job, and the thread that holds it."""
+
+    transaction: str
+    thread: int
+
+
+def pauses(timeout: Duration | None) -> Iterator[float]:
+    """Growing waits between looks at the database, which end at the timeout."""
+    deadline = None if timeout is None else time.monotonic() + check_seconds("timeout", timeout)
+    pause = 0.001
+    yield 0
+    while deadline is None or (left := deadline - time.monotonic()) > 0:
+        yield pause if deadline is None else min(pause, left)
+        pause = min(pause * 1.3, 0.1)
+
+
+class Job(Generic[R]):
+    """`duplicate` is true if the submit replayed an event ID, and so gave the first job."""
+
+    __slots__ = ("_catalog", "_origin", "duplicate", "id")
+
+    def __init__(self, catalog: Catalog, signed_id: int, origin: Origin | None = None) -> None:
+        self.id = abs(signed_id)
+        self.duplicate = signed_id < 0
+        self._catalog = catalog
+        self._origin = origin
+
+    def __repr__(self) -> str:
+        return f"Job({self.id})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and (self.id, self._catalog) == (other.id, other._catalog)
+
+    def __hash__(self) -> int:
+        return self.id
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the job to settle. Raises JobFailed, JobCancelled or ResultTimeout."""
+        for pause in pauses(timeout):
+            time.sleep(pause)
+            if (result := self._catalog.database.run(self._read_result())) is not _PENDING:
+                return result
+        raise self._timed_out(timeout)
+
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        for pause in pauses(timeout):
+            await asyncio.sleep(pause)
+            if (result := await self._catalog.database.arun(self._read_result())) is not _PENDING:
+                return result
+        raise self._timed_out(timeout)
+
+    def snapshot(self) -> Snapshot:
+        return self._catalog.database.run(self._read_snapshot())
+
+    async def asnapshot(self) -> Snapshot:
+        return await self._catalog.database.arun(self._read_snapshot())
+
+    def cancel(self, why: str | None = None) -> str:
+        """Answers "cancelled", "stopping" (its run is asked to stop) or "already_settled"."""
+        return self._catalog.database.run(self._repair("cancel", why))
+
+    async def acancel(self, why: str | None = None) -> str:
+        return await self._catalog.database.arun(self._repair("cancel", why))
+
+    def retry(self, why: str | None = None) -> str:
+        """Answers "retried", "already_pending" or, for a job that is done, "already_settled"."""
+        return self._catalog.database.run(self._repair("retry", why))
+
+    async def aretry(self, why: str | None = None) -> str:
+        return await self._catalog.database.arun(self._repair("retry", why))
+
+    def _repair(self, command: str, why: str | None) -> Operation[str]:
+        why = None if why is None else check_text("why", why, 4096)
+        answer = yield from reading.repair_job(command, self.id, why)
+        self._catalog.database.waker.wake()
+        return answer
+
+    def _read_result(self) -> Operation[R]:
+        origin = self._origin
+        state, task, result, error = yield from reading.read_outcome(
+            self.id, origin.transaction if origin else None
+        )
+        if state == TaskState.DONE:
+            spec = self._catalog.tasks.get(task)
+            decode = spec.signature.result.decode if spec and result else from_json
+            value: R = decode(result or "null")
+            return value
+        if state == TaskState.FAILED:
+            raise JobFailed(self.id, error or "")
+        if state == TaskState.CANCELLED:
+            raise JobCancelled(f"job {self.id} was cancelled")
+        if state == "in progress" and origin and origin.thread == threading.get_ident():
+            raise LedgerError(
+                f"job {self.id} was submitted by your own transaction, which is still open, so it "
+                "cannot start; commit first or, in a handler, submit it with tx=None"
+            )
+        if state not in (TaskState.PENDING, "in progress"):
+            raise self._not_found()
+        return _PENDING  # type: ignore[no-any-return]
+
+    def _read_snapshot(self) -> Operation[Snapshot]:
+        row = yield from reading.read_job(self.id)
+        if row is None:
+            raise self._not_found()
+        snapshot = Snapshot(*row)
+        return snapshot._replace(state=TaskState(snapshot.state))
+
+    def _not_found(self) -> JobNotFound:
+        return JobNotFound(
+            f"there is no job {self.id}: its transaction has not committed, or it was pruned"
+        )
+
+    def _timed_out(self, timeout: Duration | None) -> ResultTimeout:
+        return ResultTimeout(
+            f"job {self.id} is still pending after {timeout} s; snapshot().waiting_on says why"
+        )

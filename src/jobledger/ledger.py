@@ -1,0 +1,202 @@
+"""The ledger: where an application declares its tasks and reaches its jobs."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Coroutine, Iterable
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from jobledger.checks import Duration, check_count, check_name, check_seconds
+from jobledger.delivery import Destination
+from jobledger.errors import InvalidRequest
+from jobledger.job import Job
+from jobledger.messages import message_request, subscription_spec
+from jobledger.queue import Queue
+from jobledger.relay.catalog import Catalog
+from jobledger.spec import (
+    ExternalSpec,
+    TaskOptions,
+    TaskSpec,
+    check_function,
+    check_task_name,
+    importing_module,
+    rules_from,
+)
+from jobledger.store.address import Source
+from jobledger.store.database import Database
+from jobledger.submission import UNSET, Request, asubmit, collect, submit
+from jobledger.task import Task, TaskRef
+from jobledger.values import Limits, Signature
+
+if TYPE_CHECKING:
+    from jobledger.relay.relay import Relay
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
+
+
+class Ledger:
+    """Connects at first use: to `url` (a URL or a SQLAlchemy engine), or else to JOBLEDGER_URL."""
+
+    def __init__(
+        self,
+        url: "Source | None" = None,
+        schema: str = "jobledger",
+        require_tx: bool = False,
+        *,
+        max_value_bytes: int = Limits().size,
+        max_value_depth: int = Limits().depth,
+    ) -> None:
+        limits = Limits(
+            check_count("max_value_bytes", max_value_bytes, most=64 * 1024 * 1024),
+            check_count("max_value_depth", max_value_depth, most=190),
+        )
+        self._database = Database(url, schema)
+        self._catalog = Catalog(self._database, limits, require_tx)
+
+    @property
+    def schema(self) -> str:
+        return self._database.schema
+
+    def configure(self, url: Source) -> None:
+        """Set the database, or change it."""
+        self._catalog.configure(url)
+
+    def migrate(self) -> None:
+        """Create or upgrade the schema. Safe to repeat, and from several processes at once."""
+        self._database.migrate()
+
+    async def amigrate(self) -> None:
+        await asyncio.to_thread(self.migrate)
+
+    def close(self) -> None:
+        """Close idle connections. The ledger opens new ones if it is used again."""
+        self._database.close()
+
+    @overload
+    def task(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, R, Coroutine[Any, Any, R]]: ...
+    @overload
+    def task(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
+    @overload
+    def task(
+        self, /, *, name: str | None = None, **options: Unpack[TaskOptions]
+    ) -> TaskDecorator: ...
+    def task(
+        self, function: Any = None, /, *, name: str | None = None, **options: Unpack[TaskOptions]
+    ) -> Any:
+        """Declare a function, `def` or `async def`, as a task."""
+        rules = rules_from(options)
+
+        def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
+            if not callable(function):
+                raise InvalidRequest(f"a task is a function; to name one, pass name={function!r}")
+            task_name = check_task_name(function.__name__ if name is None else name)
+            check_function(task_name, function)
+            signature = Signature(task_name, function, self._catalog.limits)
+            spec = TaskSpec(
+                task_name,
+                rules,
+                function,
+                signature,
+                lambda args: signature.arguments.decode(args),
+                inspect.iscoroutinefunction(function),
+                importing_module(),
+            )
+            self._catalog.add(spec)
+            return Task(self._catalog, spec)
+
+        return declare if function is None else declare(function)
+
+    def external_task(
+        self, name: str, *, lease: Duration = 15, **options: Unpack[TaskOptions]
+    ) -> TaskRef[..., Any]:
+        """Declare a task that outside agents claim over HTTP, each under a lease of this length."""
+        if options.get("isolation"):
+            raise InvalidRequest("an external task runs in its agent; leave out isolation")
+        seconds = check_seconds("lease", lease, positive=True)
+        self._catalog.add(ExternalSpec(check_task_name(name), rules_from(options), seconds))
+        return self.ref(name)
+
+    def ref(self, name: str) -> TaskRef[..., Any]:
+        """A task by its name alone, to submit it without importing it."""
+        if spec := self._catalog.tasks.get(check_task_name(name)) or self._catalog.external.get(
+            name
+        ):
+            return TaskRef(self._catalog, {"task": name, "queue": spec.rules.queue}, None)
+        return TaskRef(self._catalog, {"task": name}, None)
+
+    def submit_many(self, requests: Iterable[Request[R]], *, tx: Any = UNSET) -> list[Job[R]]:
+        """Accept all of the requests or none, and return their jobs in order."""
+        return submit(self._catalog, collect(requests), tx)
+
+    async def asubmit_many(
+        self, requests: Iterable[Request[R]], *, tx: Any = UNSET
+    ) -> list[Job[R]]:
+        return await asubmit(self._catalog, collect(requests), tx)
+
+    def job(self, id: int) -> Job[Any]:
+        return Job(self._catalog, check_count("a job ID", id, most=2**63 - 1))
+
+    def queue(self, name: str, *, max_pending: int | None = None) -> Queue:
+        """A queue. With `max_pending`, a submit that would take it past that raises QueueFull."""
+        check_name("a queue name", name)
+        if max_pending is not None:
+            self._catalog.bound(name, check_count("max_pending", max_pending))
+        return Queue(self._database, name)
+
+    def publish(
+        self,
+        topic: str,
+        payload: Any,
+        *,
+        key: str | None = None,
+        event_id: str | None = None,
+        tx: Any = UNSET,
+    ) -> Job[None]:
+        """Publish a message. Its job is done once it has been routed to a subscription."""
+        request = message_request(self._catalog, topic, payload, key, event_id)
+        return submit(self._catalog, [request], tx)[0]
+
+    async def apublish(
+        self,
+        topic: str,
+        payload: Any,
+        *,
+        key: str | None = None,
+        event_id: str | None = None,
+        tx: Any = UNSET,
+    ) -> Job[None]:
+        request = message_request(self._catalog, topic, payload, key, event_id)
+        return (await asubmit(self._catalog, [request], tx))[0]
+
+    def subscribe(
+        self, name: str, topic: str, destination: Destination | Task[..., Any, Any]
+    ) -> None:
+        """Deliver each message whose topic matches, from when a relay first serves this."""
+        self._catalog.add(subscription_spec(self._catalog, name, topic, destination))
+
+    def relay(
+        self,
+        *,
+        queues: Iterable[str] | None = None,
+        concurrency: int | None = None,
+        lease: Duration = 15,
+        grace: Duration = 20,
+        db_connections: int = 10,
+    ) -> "Relay":
+        """A relay for this ledger's tasks: `run()` it, or enter it with `with` or `async with`."""
+        from jobledger.relay.relay import Relay, settings_from
+
+        return Relay(
+            self._catalog, settings_from(queues, concurrency, lease, grace, db_connections)
+        )

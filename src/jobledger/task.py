@@ -1,0 +1,87 @@
+"""Tasks, and references to tasks that live elsewhere."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, TypeVar, Unpack
+
+from jobledger.errors import InvalidRequest
+from jobledger.job import Job
+from jobledger.relay.catalog import Catalog
+from jobledger.spec import TaskSpec
+from jobledger.submission import (
+    UNSET,
+    Request,
+    SubmitOptions,
+    asubmit,
+    encode_head,
+    submit,
+    with_options,
+)
+from jobledger.values import Signature
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+Returned = TypeVar("Returned", covariant=True)
+
+
+class TaskRef(Generic[P, R]):
+    """Submits jobs of one task, with some options."""
+
+    def __init__(
+        self, catalog: Catalog, head: dict[str, Any], signature: Signature | None, tx: Any = UNSET
+    ) -> None:
+        self._catalog, self._options, self._signature, self._tx = catalog, head, signature, tx
+        self._head = encode_head(head)
+
+    @property
+    def name(self) -> str:
+        return str(self._options["task"])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def using(self, *, tx: Any = UNSET, **options: Unpack[SubmitOptions]) -> "TaskRef[P, R]":
+        """The same task with these options. `tx` is the transaction to submit in."""
+        head = with_options(self._options, options) if options else self._options
+        return TaskRef(self._catalog, head, self._signature, self._tx if tx is UNSET else tx)
+
+    def request(self, /, *args: P.args, **kwargs: P.kwargs) -> Request[R]:
+        """Check and encode a job, for `submit_many`, a batch or a schedule."""
+        if self._tx is not UNSET:
+            raise InvalidRequest(
+                "a request carries no tx; pass it to submit_many(requests, tx=...)"
+            )
+        return Request(self._head, self._encode(args, kwargs))
+
+    def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        request: Request[R] = Request(self._head, self._encode(args, kwargs))
+        return submit(self._catalog, [request], self._tx)[0]
+
+    async def asubmit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        request: Request[R] = Request(self._head, self._encode(args, kwargs))
+        return (await asubmit(self._catalog, [request], self._tx))[0]
+
+    def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        signature = self._signature
+        if signature is not None:
+            return signature.arguments.encode(
+                signature.bind(args, kwargs) if args else kwargs, True
+            )
+        if args:
+            raise InvalidRequest(
+                f"pass the arguments of {self.name} by name: only its name is known"
+            )
+        return self._catalog.any_json.encode(kwargs)
+
+
+class Task(TaskRef[P, R], Generic[P, R, Returned]):
+    """A function that a relay can run. Calling it calls the plain function."""
+
+    def __init__(self, catalog: Catalog, spec: TaskSpec) -> None:
+        super().__init__(catalog, {"task": spec.name, "queue": spec.rules.queue}, spec.signature)
+        self._spec = spec
+        self._function: Callable[P, Returned] = spec.function
+        functools.update_wrapper(self, spec.function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Returned:
+        return self._function(*args, **kwargs)
