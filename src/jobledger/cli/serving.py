@@ -1,0 +1,79 @@
+"""The command that serves the dashboard, the metrics and the JSON API."""
+
+import logging
+import os
+import secrets
+import socket
+
+import click
+
+from jobledger.cli.target import import_ledger, open_ledger, schema_option, url_option
+
+# Long polls and event streams never finish by themselves, and their clients come back.
+SHUTDOWN_SECONDS = 2
+# Above the idle timeouts of common proxies and the heartbeat intervals of agents.
+KEEP_ALIVE_SECONDS = 75
+
+
+@click.command()
+@click.argument("target", metavar="[MODULE:LEDGER]", required=False)
+@url_option
+@schema_option
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    default=8000,
+    type=click.IntRange(0, 65535),
+    show_default=True,
+    help="0 takes a free one.",
+)
+def serve(target: str | None, url: str | None, schema: str, host: str, port: int) -> None:
+    """Serve the dashboard, the metrics and the JSON API.
+
+    The token is JOBLEDGER_TOKEN. If that is not set, a new one is made and printed.
+    """
+    try:
+        import uvicorn
+
+        from jobledger.web import create_app
+    except ModuleNotFoundError as error:
+        raise click.ClickException(
+            f"serve needs {error.name}; run: pip install 'jobledger[web]'"
+        ) from None
+
+    ledger = import_ledger(target, url) if target else open_ledger(url, schema)
+    given_token = os.environ.get("JOBLEDGER_TOKEN")
+    token = given_token or secrets.token_urlsafe(24)
+    app = create_app(ledger, token)
+    ledger._database.check()
+    logging.basicConfig(level="INFO", format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="warning",
+        # A URL may hold keys, event IDs or a token that someone pasted there.
+        access_log=False,
+        server_header=False,
+        ws="none",
+        timeout_graceful_shutdown=SHUTDOWN_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+    )
+    with _listen(host, port) as listener:
+        address = f"[{host}]" if ":" in host else host
+        click.echo(f"Serving on http://{address}:{listener.getsockname()[1]}/")
+        if not given_token:
+            click.echo(f"Token: {token}")
+        try:
+            uvicorn.Server(config).run([listener])
+        except KeyboardInterrupt:
+            pass
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise click.ClickException(
+            f"cannot listen: {error.strerror}; choose another --host or --port"
+        ) from None
