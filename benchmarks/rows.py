@@ -1,0 +1,18 @@
+"""The application table that handlers and bare loops write to."""
+
+from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from benchmarks.workload import SCHEMA
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Row(Base):
+    __tablename__ = "row"
+    __table_args__ = ({"schema": SCHEMA},)
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    n: Mapped[int]
+    text: Mapped[str]

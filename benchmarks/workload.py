@@ -1,0 +1,87 @@
+"""The application that the benchmarks' relays run, on default settings."""
+
+import asyncio
+import os
+import time
+
+from jobledger import Ledger, current_run
+
+SCHEMA = "bench"
+# With `n`, about 100 bytes of JSON.
+TEXT = "x" * 80
+
+ledger = Ledger(schema=SCHEMA)
+
+
+def say(word: object) -> None:
+    """Tell the benchmark, which reads this process's output, what happened and when."""
+    os.write(1, f"{word} {time.monotonic()}\n".encode())
+
+
+@ledger.task
+async def on_coroutine(n: int, text: str) -> None:
+    pass
+
+
+@ledger.task
+def on_thread(n: int, text: str) -> None:
+    pass
+
+
+@ledger.task(isolation="process")
+def in_child(n: int, text: str) -> None:
+    pass
+
+
+@ledger.task(global_concurrency=200)
+async def limited(n: int, text: str) -> None:
+    pass
+
+
+@ledger.task
+async def wait(seconds: float) -> None:
+    await asyncio.sleep(seconds)
+
+
+@ledger.task
+def block(seconds: float) -> None:
+    time.sleep(seconds)
+
+
+@ledger.task
+async def announce(n: int) -> None:
+    say(n)
+
+
+@ledger.task
+async def linger(n: int) -> None:
+    say("started")
+    try:
+        await asyncio.sleep(60)
+    finally:
+        say("stopped")
+
+
+@ledger.task
+def write_row(n: int, text: str) -> None:
+    from benchmarks.rows import Row
+
+    current_run().db.add(Row(n=n, text=text))
+
+
+@ledger.task
+async def awrite_row(n: int, text: str) -> None:
+    from benchmarks.rows import Row
+
+    current_run().async_db.add(Row(n=n, text=text))
+
+
+@ledger.task
+def take_step(n: int, text: str) -> None:
+    current_run().step("only", len, text)
+
+
+@ledger.task
+async def emit_chunks(n: int, text: str) -> None:
+    for _ in range(n):
+        await current_run().aemit(text)
