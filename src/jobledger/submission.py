@@ -54,11 +54,13 @@ class SubmitOptions(TypedDict, total=False):
 class Request(Generic[R]):
     """A job that is checked and encoded but not submitted. `head` and `body` are JSON."""
 
-    __slots__ = ("body", "head")
+    __slots__ = ("body", "head", "plain")
 
-    def __init__(self, head: str, body: str) -> None:
+    def __init__(self, head: str, body: str, plain: tuple[str, str | None] | None = None) -> None:
         self.head = head
         self.body = body
+        # Its task and queue, if the head holds nothing else.
+        self.plain = plain
 
     def __repr__(self) -> str:
         return f"Request({self.head})"
@@ -166,10 +168,19 @@ def _accept(
     if not requests:
         return []
     waker = catalog.database.waker
-    whose = "caller" if in_callers else "wake" if waker.take_turn() else "own"
-    ids, transaction = yield from accept_jobs(*encode_requests(requests), whose)
+    wakes = waker.take_turn()
+    whose = "caller" if in_callers else "wake" if wakes else "own"
+    heads, bodies = encode_requests(requests)
+    plain = requests[0].plain
+    # Unless `encode_requests` has added to the heads.
+    if plain and heads.startswith(requests[0].head, 1) and {r.plain for r in requests} == {plain}:
+        ids, transaction = yield from accept_jobs(None, bodies, whose, *plain)
+    else:
+        ids, transaction = yield from accept_jobs(heads, bodies, whose)
+    waker.note_newest(ids[-1])
     origin = None
     if transaction is not None:
-        waker.wake(after=transaction)
+        if wakes:
+            waker.wake(after=transaction)
         origin = Origin(transaction, threading.get_ident())
     return [Job(catalog, signed_id, origin) for signed_id in ids]

@@ -5,6 +5,7 @@ import os
 import re
 import threading
 import weakref
+from queue import SimpleQueue
 from typing import Any
 
 from jobledger.errors import InvalidRequest, SchemaError
@@ -36,7 +37,10 @@ class Database:
         self._lock = threading.RLock()
         self._idle: list[Line] = []
         self._idle_async: list[AsyncLine] = []
-        self._room = threading.Semaphore(POOL_SIZE)
+        # A semaphore, at a tenth of the cost of threading's.
+        self._room: SimpleQueue[None] = SimpleQueue()
+        for _ in range(POOL_SIZE):
+            self._room.put(None)
         self._room_async: weakref.WeakKeyDictionary[Any, asyncio.Semaphore]
         self._room_async = weakref.WeakKeyDictionary()
         self.waker = Waker(self.line)
@@ -107,12 +111,16 @@ class Database:
             self.check()
         if tx is not None:
             return callers.run(operation, tx, self.schema)
-        with self._room:
+        room = self._room
+        room.get()
+        try:
             line = self._take(self._idle) or self.line()
             try:
                 return line.run(operation)
             finally:
                 self._give_back(self._idle, line)
+        finally:
+            room.put(None)
 
     async def arun(self, operation: Operation[T], tx: Any = None) -> T:
         if not self.ledger_id:

@@ -1,7 +1,8 @@
 """Accepting jobs."""
 
-import json
 from collections.abc import Sequence
+
+from pydantic_core import from_json
 
 from jobledger.errors import Busy, EventConflict, LedgerError, QueueFull
 from jobledger.store.deciding import SEPARATOR
@@ -13,10 +14,15 @@ def join_requests(heads: Sequence[str], bodies: Sequence[str]) -> tuple[str, str
     return f"[{','.join(heads)}]", SEPARATOR.join(bodies)
 
 
-def accept_jobs(heads: str, bodies: str, whose: str) -> Operation[tuple[list[int], str | None]]:
-    """The jobs' IDs, negated for replays, and the ID of the transaction if it is a caller's."""
-    ((answer,),) = yield call("accept_jobs", heads, bodies, whose)
-    ids, refusal, subject, transaction = json.loads(answer)
+def accept_jobs(
+    heads: str | None, bodies: str, whose: str, task: str | None = None, queue: str | None = None
+) -> Operation[tuple[list[int], str | None]]:
+    """The jobs' IDs, negated for replays, and the ID of the transaction if it is a caller's.
+
+    Jobs that have no option but one task and queue may give those in place of `heads`.
+    """
+    ((answer,),) = yield call("accept_jobs", heads, bodies, whose, task, queue)
+    ids, refusal, subject, transaction = from_json(answer)
     if refusal is not None:
         raise refusal_error(refusal, subject)
     return ids, transaction

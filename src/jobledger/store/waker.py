@@ -13,8 +13,10 @@ from jobledger.errors import LedgerError
 from jobledger.store.line import Line
 from jobledger.store.query import array, call, value_of
 
-# The least time between two wake-ups from one process.
-_SPACING = 0.01
+# The least time between two wake-ups from this thread.
+_SPACING = 0.005
+# Above this many jobs a second, a process that keeps submitting wakes the relays only so often.
+_FLOOD_RATE, _FLOOD_SPACING = 500, 0.25
 # A transaction that stays open for longer is left to the relays' polling.
 _PATIENCE = 2.0
 _IDLE_EXIT = 30.0
@@ -28,15 +30,25 @@ class Waker:
         self._closed = False
         self._wanted = threading.Event()
         self._running = threading.Lock()
-        self._next_turn = 0.0
+        self._asked_at = self._woke_at = self._flood_until = 0.0
+        self._newest = (0, 0.0)
 
     def take_turn(self) -> bool:
-        """Whether a transaction of the ledger's own should notify the relays itself."""
-        now = time.monotonic()
-        if now < self._next_turn:
+        """Whether this submit should wake the relays. Amid a flood they are awake already."""
+        now = self._asked_at = time.monotonic()
+        if now < self._flood_until and now < self._woke_at + _FLOOD_SPACING:
             return False
-        self._next_turn = now + _SPACING
+        self._woke_at = now
         return True
+
+    def note_newest(self, job_id: int) -> None:
+        """IDs are shared by all submitters, so they tell how fast jobs are coming in."""
+        now = self._asked_at
+        newest, since = self._newest
+        if job_id > newest and now - since >= _SPACING:
+            flood = job_id - newest > (now - since) * _FLOOD_RATE and now - since < _FLOOD_SPACING
+            self._flood_until = now + _FLOOD_SPACING / 2 if flood else 0.0
+            self._newest = job_id, now
 
     def wake(self, after: str | None = None) -> None:
         """Wake the relays now, or once the transaction with this ID has ended."""

@@ -198,15 +198,58 @@ begin
             trace, body));
 end $$;
 
--- The way in from Python. Text in and out behaves alike on every driver. `whose` is 'caller' in a
--- caller's transaction; in the ledger's own it is 'own', or 'wake' to notify the relays as well.
-create or replace function accept_jobs(heads text, bodies text, whose text) returns text
-language plpgsql @entry as $$
+-- The short way for the usual case: jobs of one task with no option but their queue. Returns their
+-- IDs joined by commas, or null, with nothing stored, if the queue has a bound.
+create or replace function append_plain_jobs(task_name text, queue_name text, bodies text)
+returns text language plpgsql as $$
 declare
-    answer record := accept_requests(read_requests(heads, bodies));
+    accepted timestamptz := clock_timestamp();
+    ids text;
+begin
+    if queue_name is null then
+        queue_name := coalesce((select queue from task where name = task_name), '');
+    end if;
+    with recorded as (
+        insert into job (accepted_at, priority, quiet, task, queue, args)
+        select accepted, 0, false, task_name, queue_name, body::json
+        from string_to_table(bodies, e'\x1e') body
+        where not exists (select from queue where name = queue_name and max_pending is not null)
+        returning id, pg_column_size(args) as size
+    ), queued as (
+        insert into effect (job_id, position, due_at, stage, rank, size, task, queue)
+        select id, id, accepted, 'ready', 0, size, task_name, queue_name from recorded
+    )
+    select string_agg(id::text, ',') into ids from recorded;
+    return ids;
+end $$;
+
+-- The way in from Python. Text in and out behaves alike on every driver. Plain jobs come with their
+-- task and queue in place of `heads`. `whose` is 'caller' in a caller's transaction; in the ledger's
+-- own it is 'own', or 'wake' to notify the relays as well.
+create or replace function accept_jobs(
+    heads text, bodies text, whose text, task_name text default null, queue_name text default null
+) returns text language plpgsql @entry as $$
+declare
+    ids text;
+    answer record;
     transaction text;
     ignored text;
 begin
+    if heads is null then
+        ids := append_plain_jobs(task_name, queue_name, bodies);
+        if ids is null then
+            heads := array_to_json(array_fill(
+                json_build_object('task', task_name, 'queue', queue_name),
+                array[cardinality(string_to_array(bodies, e'\x1e'))]));
+        end if;
+    end if;
+    if ids is null then
+        answer := accept_requests(read_requests(heads, bodies));
+        if answer.refusal is not null then
+            return json_build_array(null, answer.refusal, answer.subject, null);
+        end if;
+        ids := array_to_string(answer.ids, ',');
+    end if;
     if whose = 'caller' then
         -- What `wake_after` waits for. No one else ever wants this lock.
         transaction := pg_current_xact_id();
@@ -217,33 +260,40 @@ begin
             perform wake_relays();
         end if;
     end if;
-    return json_build_array(answer.ids, answer.refusal, answer.subject, transaction);
+    return '[[' || ids || '],null,null,' || coalesce('"' || transaction || '"', 'null') || ']';
 end $$;
 
-create or replace function check_text(what text, value text, most integer) returns void
+create or replace function check_text(what text, value text, most integer) returns text
 language plpgsql as $$
 begin
     if octet_length(value) not between 1 and most then
         perform refuse(format('%s must be 1 to %s bytes, not %s', what, most, octet_length(value)));
     end if;
+    return value;
 end $$;
 
--- The way in from SQL: the limits that Python checks before it sends anything, then the same path.
+-- The limits that Python checks before it sends anything.
+create or replace function check_value(value text) returns text language plpgsql as $$
+begin
+    if octet_length(value) > 4194304 then
+        perform refuse('the value is over 4 MiB; store it elsewhere and pass a reference');
+    elsif octet_length(value) > 128 and jsonb_path_exists(
+        value::jsonb, 'strict $.**{64} ? (@.type() == "object" || @.type() == "array")')
+    then
+        perform refuse('the value is nested more than 64 levels deep; flatten it');
+    end if;
+    return value;
+end $$;
+
+-- The way in from SQL, where a refusal is an error.
 create or replace function accept_checked(head json, args json) returns bigint
 language plpgsql as $$
 declare
     answer record;
 begin
-    perform check_text('a key', head ->> 'key', 512), check_text('an event ID', head ->> 'event_id', 512),
+    perform check_text('a key', head ->> 'key', 512), check_value(args::text),
+        check_text('an event ID', head ->> 'event_id', 512),
         check_text('a queue name', head ->> 'queue', 200), check_text('a wake tag', head ->> 'wake', 512);
-    if octet_length(args::text) > 4194304 then
-        perform refuse('the value is over 4 MiB; store it elsewhere and pass a reference');
-    end if;
-    if octet_length(args::text) > 128
-        and jsonb_path_exists(args::jsonb, 'strict $.**{64} ? (@.type() == "object" || @.type() == "array")')
-    then
-        perform refuse('the value is nested more than 64 levels deep; flatten it');
-    end if;
     answer := accept_requests(read_requests(json_build_array(head)::text, args::text));
     case answer.refusal
         when 'conflict' then raise unique_violation using message = format(
@@ -261,9 +311,12 @@ create or replace function submit(
     queue text default null, priority integer default 0, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null
 ) returns bigint language plpgsql @entry as $$
+declare
+    plain_id bigint;
 begin
-    perform check_text('a task name', coalesce(task, ''), 200);
-    if task ~ '^(topic|deliver):' then
+    if starts_with(check_text('a task name', coalesce(task, ''), 200), 'topic:')
+        or starts_with(task, 'deliver:')
+    then
         perform refuse('task names that start with topic: or deliver: are reserved; use publish()');
     elsif json_typeof(args::json) is distinct from 'object' then
         perform refuse('args must be a JSON object of the task''s arguments, such as ''{"id": 1}''');
@@ -277,13 +330,15 @@ begin
         perform refuse('delay must not be negative, and run_at must be finite');
     elsif priority = -2147483648 then
         perform refuse('priority must be from -2147483647 to 2147483647');
+    elsif num_nonnulls(key, event_id, delay, run_at, wake, nullif(priority, 0)) = 0 then
+        plain_id := append_plain_jobs(task, check_text('a queue name', queue, 200), check_value(args));
     end if;
-    return accept_checked(
+    return coalesce(plain_id, accept_checked(
         json_build_object(
             'task', task, 'queue', queue, 'key', key, 'event_id', event_id, 'priority', priority,
             'delay', extract(epoch from delay), 'run_at', run_at,
             'on_busy', nullif(on_busy, 'queue'), 'wake', wake),
-        args::json);
+        args::json));
 end $$;
 
 -- Takes json and jsonb as well as a literal.
