@@ -1,0 +1,225 @@
+"""What requests and replies look like. Checking, OpenAPI and JSON Schema all come from here."""
+
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, model_validator
+
+from jobledger.checks import MAX_COUNT, MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_SECONDS
+from jobledger.core import lifecycle as core
+from jobledger.core.owner import OnBusy
+from jobledger.core.retry import Outcome
+
+MOST_PER_REQUEST = 1000
+MOST_HELD = 100_000
+LONGEST_WAIT = 60
+
+# The whole numbers that every language's JSON holds exactly.
+Count = Annotated[int, Field(ge=0, le=2**53 - 1)]
+Pid = Annotated[int, Field(ge=0, le=MAX_COUNT)]
+Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
+Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_BYTES)]
+# Operators see these in terminals, so they hold no control characters.
+Label = Annotated[Name, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
+
+
+class Shape(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", use_attribute_docstrings=True)
+
+
+class Problem(Shape):
+    error: str
+    """One word for programs."""
+    message: str
+    """The cause and the fix."""
+
+
+class Submission(Shape):
+    task: Name
+    args: dict[str, Any] = {}
+    key: Key | None = None
+    on_busy: OnBusy | None = None
+    event_id: Key | None = None
+    delay: Seconds | None = None
+    run_at: AwareDatetime | None = None
+    wake: Key | None = None
+    priority: Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT)] | None = None
+    queue: Name | None = None
+
+
+class Accepted(Shape):
+    id: int
+    duplicate: bool
+    """The event ID was a replay, and this is the first job."""
+
+
+class Job(Shape):
+    id: int
+    task: str
+    queue: str
+    key: str | None
+    event_id: str | None
+    state: core.TaskState
+    waiting_on: str | None
+    revision: int
+    generation: int
+    failures: int
+    crashes: int
+    args: Any
+    result: Any
+    error: str | None
+    accepted_at: datetime
+    settled_at: datetime | None
+
+
+class Cancellation(Shape):
+    why: str | None = None
+
+
+class Answer(Shape):
+    answer: str
+
+
+class Arrival(Shape):
+    """Where the agent runs, for operators."""
+
+    host: Label | None = None
+    pid: Pid | None = None
+
+
+class Incarnation(Shape):
+    id: str
+    lease: float
+    """Seconds. A claim sets it to the shortest lease of the tasks that the agent has asked for."""
+
+
+class Claim(Shape):
+    tasks: Annotated[list[Name], Field(min_length=1, max_length=MOST_PER_REQUEST)]
+    limit: Annotated[int, Field(ge=1, le=MOST_PER_REQUEST)] = 1
+    wait: Annotated[float, Field(ge=0, le=LONGEST_WAIT)] = 0
+    """How many seconds to wait for a first job."""
+
+
+class Run(Shape):
+    job_id: int
+    sequence: int
+    generation: int
+    seq: int
+    """The watermark. The run's first event carries a higher one."""
+    task: str
+    key: str | None
+    wake: str | None
+    attempt: int
+    idempotency_key: str
+    """The same on every try, and unique across databases."""
+    args: Any
+
+
+class Claimed(Shape):
+    runs: list[Run]
+    lease: float
+
+
+class Heartbeat(Shape):
+    runs: Annotated[list[Count], Field(max_length=MOST_HELD)] | None = None
+    """The sequence of every run that the agent holds. Without it, nothing is reconciled."""
+
+
+class Orders(Shape):
+    stop: list[int]
+    """The sequences of runs that were cancelled, timed out or are not this agent's."""
+    lease: float
+
+
+class Host(Shape):
+    machine: Label | None = None
+    process: Pid | None = None
+    handle: Label | None = None
+
+
+class Observation(Shape):
+    """A session's facts, as its agent sees them."""
+
+    agent: core.AgentPhase
+    delivery: core.DeliveryPhase
+    resource: core.ResourcePhase
+    recovery: core.RecoveryPhase
+    host: Host | None = None
+
+    def for_core(self) -> core.Observation:
+        host = core.HostRef(**dict(self.host)) if self.host else None
+        return core.Observation(**dict(self, host=host))
+
+
+class Event(Shape):
+    """One report about a run."""
+
+    id: Label | None = None
+    kind: core.EventKind
+    generation: Count
+    seq: Count
+    body: Observation | None = None
+    """Read by `heartbeat` alone."""
+    old_generation_dead: bool = False
+    """Not believed: only an operator can attest a death."""
+
+    def for_core(self) -> core.LifecycleEvent:
+        version = core.Version(self.generation, self.seq)
+        body = self.body.for_core() if self.body else None
+        return core.LifecycleEvent(self.kind, version, self.id, body)
+
+
+class Events(Shape):
+    events: Annotated[list[Event], Field(max_length=MOST_PER_REQUEST)]
+
+
+class Verdict(Shape):
+    """What became of an event."""
+
+    kind: core.VerdictKind
+    reason: core.IgnoredReason | core.RejectReason | None
+
+
+class Verdicts(Shape):
+    verdicts: list[Verdict]
+
+
+class Chunks(Shape):
+    chunks: Annotated[list[Any], Field(max_length=MOST_PER_REQUEST)]
+    offset: Count | None = None
+    """How many chunks the run sent before these. With it, a replay adds nothing."""
+
+
+class Appended(Shape):
+    offset: int
+    """For the next request."""
+    stop: bool
+
+
+class Finish(Shape):
+    """Holds either `result` or `error`."""
+
+    result: Any = None
+    error: str | None = None
+    fatal: bool = False
+    """With `error`: fail the job now, whatever attempts are left."""
+    retry_after: Seconds = 0
+    """With `error`: the least wait before the next attempt."""
+
+    @model_validator(mode="after")
+    def _has_one_end(self) -> Self:
+        if self.error is None and "result" not in self.model_fields_set:
+            raise ValueError("pass result, which may be null, or error")
+        if self.error is not None and self.result is not None:
+            raise ValueError("pass result or error, not both")
+        if self.error is None and (self.fatal or self.retry_after):
+            raise ValueError("fatal and retry_after go with error")
+        return self
+
+
+class Finished(Shape):
+    job_id: int
+    outcome: Outcome
+    state: core.TaskState
+    """The job's state when the run ended: `pending` if it runs again."""

@@ -1,0 +1,68 @@
+"""A job's stream as server-sent events."""
+
+import asyncio
+import re
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from jobledger.errors import InvalidRequest, LedgerError
+from jobledger.job import Job
+
+# Proxies cut a connection that stays silent.
+KEEP_ALIVE = 15.0
+
+
+async def stream_response(job: Job[Any], last_id: str | None, draining: asyncio.Event) -> Response:
+    if last_id and not re.fullmatch("[0-9]{1,18}", last_id):
+        raise InvalidRequest("Last-Event-ID must be the id of an event of this stream")
+    # An unknown job is refused while there is still a status to send.
+    await job.asnapshot()
+    return _EventStream(job, int(last_id) if last_id else None, draining)
+
+
+class _EventStream(StreamingResponse):
+    """A stream that breaks off has no `end` event, so its client comes back for the rest."""
+
+    def __init__(self, job: Job[Any], after: int | None, draining: asyncio.Event) -> None:
+        headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
+        super().__init__((), headers=headers, media_type="text/event-stream")
+        self._job, self._after, self._draining = job, after, draining
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(body: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        async def pump() -> None:
+            with suppress(LedgerError, OSError):
+                async for cursor, generation, value in self._job.astream(self._after):
+                    data = to_json({"generation": generation, "value": value})
+                    await write(b"id: %d\ndata: %b\n\n" % (cursor, data))
+                end = await self._job.asnapshot()
+                if end.settled_at is not None:
+                    data = to_json({"state": end.state, "result": end.result, "error": end.error})
+                    await write(b"event: end\ndata: %b\n\n" % data)
+
+        async def client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        ends = [
+            asyncio.create_task(end) for end in (pump(), client_leaves(), self._draining.wait())
+        ]
+        try:
+            with suppress(OSError):
+                while not any(end.done() for end in ends):
+                    await write(b":\n\n")
+                    await asyncio.wait(
+                        ends, timeout=KEEP_ALIVE, return_when=asyncio.FIRST_COMPLETED
+                    )
+        finally:
+            for end in ends:
+                end.cancel()
+        with suppress(OSError):
+            await write(b"", more=False)
