@@ -65,9 +65,9 @@ async def measure() -> None:
         bench.sql(f"select {SCHEMA}.submit('announce', '{{\"n\": 0}}')")
         return began
 
-    peer_worker = bench.python(peer_pgqueuer.__name__, 0, stdout=subprocess.PIPE)
     with bench.relay() as relay:
-        with bench.stopping(peer_worker) as peer:
+        peer = bench.python(peer_pgqueuer.__name__, 0, stdout=subprocess.PIPE)
+        with bench.stopping(peer):
             await sample(
                 SAMPLES,
                 0.015,

@@ -47,7 +47,7 @@ class Claimer(Duty):
         self._survey_due = self._survey_allowed = 0.0
         self._guess = False
         self.claiming = True
-        self._surveyed_at, self._found_nothing = 0.0, False
+        self._surveyed_at, self._found_nothing, self._rested_at_sequence = 0.0, False, 0
 
     def prompt(self, guess: bool = True) -> None:
         """Something has changed in the database."""
@@ -56,12 +56,15 @@ class Claimer(Duty):
         self.wake()
 
     async def finds_nothing(self) -> bool:
-        """Whether a survey that begins after this call finds nothing for this relay to do."""
+        """Whether a new survey finds nothing for this relay to do, and it has held no run since it
+        was last asked: the end of one may have made work that the asker has not seen."""
         asked = monotonic()
         self.prompt(guess=False)
         while self._surveyed_at < asked:
             await asyncio.sleep(SOONEST_POLL)
-        return self._found_nothing
+        rested = self._rested_at_sequence == self._sequence
+        self._rested_at_sequence = 0 if self._crew.runs else self._sequence
+        return rested and self._found_nothing
 
     def offer(self, lanes: Iterable[Opened], limit_lifted: bool = False) -> None:
         """This relay has made jobs ready, or room for more."""
