@@ -74,6 +74,8 @@ class Command(StrEnum):
     RETRY = auto()  # by an operator
     FAIL = auto()  # by an operator, of a job that is not running
     ROUTE = auto()  # a message has been copied to its subscriptions
+    AGREE = auto()  # an agent's heartbeat lists the run
+    DISAGREE = auto()  # an agent's heartbeat leaves the run out
 
 
 class Ended(NamedTuple):
@@ -175,6 +177,10 @@ def step(job: JobFacts, owner: Owner, session: Observation | None, given: Input)
             return now if running else _settle(now, TaskState.FAILED, job.policy.hold_on_failure)
         case Command.ROUTE:
             return now if running else _settle(now, TaskState.DONE)
+        case Command.AGREE:
+            return _reconcile(now, EventKind.RECONCILE_OK) if running else now
+        case Command.DISAGREE:
+            return _reconcile(now, EventKind.RECONCILE_MISMATCH) if running else now
         case Join():
             return _join(now, given.on_busy)
         case Observe():
@@ -264,6 +270,15 @@ def _observe(now: Decision, given: Observe) -> Decision:
     if verdict.observation.agent is AgentPhase.GONE:
         observed = _end(observed, Ended(Outcome.DIED))
     return observed._replace(verdict=verdict)
+
+
+def _reconcile(now: Decision, kind: EventKind) -> Decision:
+    """The ledger's own finding. The seqs are the agent's, so the watermark stays where it is."""
+    if now.session is None:
+        return now
+    session = _fold(now.session, kind)._replace(version=now.session.version)
+    found = now._replace(session=session)
+    return _end(found, Ended(Outcome.DIED)) if session.agent is AgentPhase.GONE else found
 
 
 def _settle(
