@@ -69,6 +69,11 @@ class Proxy:
             self._traps.append(trap)
         return trap.sprung
 
+    def disarm(self):
+        """Withdraw each `drop_next_reply` that no request has matched yet."""
+        with self._changed:
+            self._traps.clear()
+
     def close(self):
         if not self._closed:
             self._closed = True

@@ -1,0 +1,198 @@
+"""The application under test. Relays serve it, and the submitter calls it.
+
+Every task takes `n`, the submitter's number for the job. A handler notes its start and end in a
+journal file, which no fault can roll back, and returns `[n, generation]`.
+"""
+
+import asyncio
+import os
+import time
+from contextlib import contextmanager
+from functools import cache
+
+from sqlalchemy import text
+
+from jobledger import Backoff, Fail, Ledger, current_run
+from jobledger.delivery import Amqp, Message, RedisStream, Webhook
+from tests.chaos.records import CONCURRENCY, RATE
+
+# No constraint, so that a doubled write lands and can be seen.
+TABLES = """
+create table writes (id bigserial, n bigint, label text, generation bigint, key text, message text);
+create table bundles (first bigint primary key)
+"""
+WEBHOOK_SECRET = "whsec_Y2hhb3MgaGFybmVzcywgbm90IGEgc2VjcmV0"
+STREAM = QUEUE = "orders"
+
+_WRITE = text(
+    "insert into writes (n, label, generation, key, message) "
+    "values (:n, :label, :generation, :key, :message)"
+)
+_PERSISTENT = {"max_attempts": 10_000, "backoff": Backoff(0.05, 2, 1)}
+
+ledger = Ledger()
+
+
+def task(**options):
+    return ledger.task(**_PERSISTENT | options)
+
+
+@cache
+def _journal():
+    return os.open(os.environ["CHAOS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
+
+
+@contextmanager
+def witnessed(n):
+    run = current_run()
+
+    def note(what):
+        line = f"{what} {run.job_id} {run.generation} {n} {os.getpid()} {time.time()}\n"
+        os.write(_journal(), line.encode())
+
+    note("began")
+    try:
+        yield [n, run.generation]
+    finally:
+        note("ended")
+
+
+def _row(n, label, key=None, message=None):
+    generation = current_run().generation
+    return {"n": n, "label": label, "generation": generation, "key": key, "message": message}
+
+
+def write(n: int, label: str = "result") -> None:
+    current_run().db.execute(_WRITE, _row(n, label))
+
+
+async def awrite(n: int, label: str = "result") -> None:
+    await current_run().async_db.execute(_WRITE, _row(n, label))
+
+
+@task()
+def in_thread(n: int, seconds: float):
+    with witnessed(n) as result:
+        time.sleep(seconds)
+        return result
+
+
+@task()
+async def in_coroutine(n: int, seconds: float):
+    with witnessed(n) as result:
+        await asyncio.sleep(seconds)
+        return result
+
+
+@task(isolation="process")
+def in_child(n: int, seconds: float):
+    with witnessed(n) as result:
+        time.sleep(seconds)
+        write(n)
+        return result
+
+
+@task()
+def writes_late(n: int, seconds: float):
+    """If its relay is replaced meanwhile, only the fence keeps this write out."""
+    with witnessed(n) as result:
+        time.sleep(seconds)
+        write(n)
+        return result
+
+
+@task()
+async def writes_early(n: int, seconds: float):
+    with witnessed(n) as result:
+        await awrite(n)
+        await asyncio.sleep(seconds)
+        return result
+
+
+@task()
+def fails_once(n: int, seconds: float):
+    with witnessed(n) as result:
+        write(n)
+        time.sleep(seconds)
+        if current_run().attempt == 1:
+            raise ValueError("as planned")
+        return result
+
+
+@task()
+def fails(n: int, seconds: float):
+    with witnessed(n):
+        write(n)
+        follow_up.submit(n)
+        time.sleep(seconds)
+        raise Fail("as planned")
+
+
+@task()
+def has_follow_up(n: int, seconds: float):
+    with witnessed(n) as result:
+        follow_up.submit(n)
+        time.sleep(seconds)
+        write(n)
+        return result
+
+
+@task()
+async def follow_up(n: int):
+    await awrite(n, "follow-up")
+
+
+@task()
+def has_steps(n: int, seconds: float):
+    with witnessed(n) as result:
+        for step in ("step 1", "step 2"):
+            current_run().step(step, write, n, step)
+            time.sleep(seconds / 2)
+        write(n)
+        return result
+
+
+@task()
+async def has_async_steps(n: int, seconds: float):
+    with witnessed(n) as result:
+        for step in ("step 1", "step 2"):
+            await current_run().astep(step, awrite, n, step)
+            await asyncio.sleep(seconds / 2)
+        await awrite(n)
+        return result
+
+
+@task(on_crash="hold")
+def at_most_once(n: int, seconds: float):
+    with witnessed(n) as result:
+        time.sleep(seconds)
+        return result
+
+
+@task(global_concurrency=CONCURRENCY)
+async def few_at_once(n: int, seconds: float):
+    with witnessed(n) as result:
+        await asyncio.sleep(seconds)
+        return result
+
+
+@task(global_rate=RATE)
+async def few_a_second(n: int, seconds: float):
+    with witnessed(n) as result:
+        await asyncio.sleep(seconds)
+        return result
+
+
+@task()
+def receive(message: Message):
+    current_run().db.execute(_WRITE, _row(message.payload["n"], "message", message.key, message.id))
+
+
+ledger.subscribe("task", "order.*", receive)
+_DELIVERY = _PERSISTENT | {"timeout": 5}
+if url := os.environ.get("CHAOS_WEBHOOK"):
+    ledger.subscribe("webhook", "order.*", Webhook(url, secret=WEBHOOK_SECRET, **_DELIVERY))
+if url := os.environ.get("CHAOS_REDIS"):
+    ledger.subscribe("redis", "order.*", RedisStream(url, STREAM, **_DELIVERY))
+if url := os.environ.get("CHAOS_RABBITMQ"):
+    ledger.subscribe("rabbitmq", "order.*", Amqp(url, **_DELIVERY))

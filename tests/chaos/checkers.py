@@ -1,0 +1,250 @@
+"""The promises. Each checker reads the evidence and yields what breaks its promise.
+
+They import nothing from jobledger, so that they cannot share its mistakes.
+"""
+
+import math
+from collections import Counter
+from itertools import pairwise
+
+from tests.chaos.records import CONCURRENCY, RATE, grouped
+
+CHECKERS = []
+
+_STEPS = ["result", "step 1", "step 2"]
+# The rows that each task leaves when it is done.
+_WRITES = {
+    "in_child": ["result"],
+    "writes_late": ["result"],
+    "writes_early": ["result"],
+    "fails_once": ["result"],
+    "has_follow_up": ["follow-up", "result"],
+    "has_steps": _STEPS,
+    "has_async_steps": _STEPS,
+    "final": ["result"],
+    "message": ["message"],
+}
+
+
+def checker(function):
+    CHECKERS.append(function)
+    return function
+
+
+@checker
+def no_job_is_lost(evidence):
+    for order in evidence.orders:
+        job = evidence.job.get(order.job_id)
+        if order.fate == "accepted" and (job is None or job.n != order.n):
+            yield f"{order} is not in the ledger"
+
+
+@checker
+def no_job_is_doubled_or_rolled_back_yet_kept(evidence):
+    accepted = {order.job_id for order, _ in evidence.accepted}
+    for job in evidence.jobs:
+        derived = job.task in ("follow_up", "tick") or job.task.startswith("deliver:")
+        if job.id not in accepted and not derived:
+            yield f"{job} answers to no accepted order"
+
+
+@checker
+def every_job_ends_as_it_should(evidence):
+    allowed = {}
+    for order, job in evidence.accepted:
+        if order.cancel in ("cancelled", "stopping"):
+            allowed[job.id] = {"cancelled"}
+        elif order.cancel == "unknown" or order.on_busy == "replace" or order.wake:
+            allowed[job.id] = {"cancelled", "done"}
+        elif order.task == "fails":
+            allowed[job.id] = {"failed"}
+    for job in evidence.jobs:
+        if job.state not in (states := allowed.get(job.id, {"done"})):
+            yield f"{job} should be {' or '.join(sorted(states))}"
+
+
+@checker
+def no_job_settles_twice(evidence):
+    for job_id, runs in grouped(evidence.runs, lambda run: run.job_id).items():
+        final = [run for run in runs if run.outcome in ("done", "fatal", "abandoned")]
+        if final and final != [max(runs, key=lambda run: run.generation)]:
+            yield f"job {job_id} ran on after it had settled: {runs}"
+
+
+@checker
+def each_result_is_from_the_settling_run(evidence):
+    for order, job in evidence.accepted:
+        if job.state == "done" and order.task != "message" and order.on_busy != "coalesce":
+            n, generation = job.result
+            run = evidence.run.get((job.id, generation))
+            if n != order.n or run is None or run.outcome != "done":
+                yield f"{job} has the result of {run}"
+
+
+@checker
+def each_call_is_one_recorded_run(evidence):
+    for run, calls in Counter((call.job_id, call.generation) for call in evidence.calls).items():
+        if calls > 1 or run not in evidence.run:
+            yield f"job {run[0]}, generation {run[1]}: {calls} calls for {evidence.run.get(run)}"
+
+
+@checker
+def no_write_is_missing_or_doubled(evidence):
+    writes = grouped(evidence.writes, lambda write: write.n)
+    for order, job in evidence.accepted:
+        found = writes.pop(order.n, [])
+        labels = Counter(write.label for write in found)
+        expected = Counter(_WRITES.get(order.task, []) if job.state == "done" else [])
+        if missing := expected - labels:
+            yield f"missing write: {job} lacks {list(missing)}"
+        if extra := labels - expected:
+            yield f"{'doubled' if extra.keys() <= expected.keys() else 'stray'} write: {job} {found}"
+        elif any(w.label == "result" and w.generation != job.result[1] for w in found):
+            yield f"stray write: {job} did not commit with {found}"
+    for found in writes.values():
+        yield f"stray write: no job accounts for {found}"
+
+
+@checker
+def each_follow_up_is_submitted_once(evidence):
+    found = Counter(job.n for job in evidence.jobs if job.task == "follow_up")
+    parents = {job.n for job in evidence.jobs if (job.task, job.state) == ("has_follow_up", "done")}
+    for n in found.keys() | parents:
+        if found[n] != (n in parents):
+            yield f"order {n} has {found[n]} follow-ups"
+
+
+@checker
+def a_held_task_is_never_rerun(evidence):
+    for job in evidence.jobs:
+        if job.task == "at_most_once" and len(calls := evidence.calls_of[job.id]) > 1:
+            yield f"{job} was called again: {calls}"
+
+
+def _live_calls(evidence, jobs):
+    """The jobs' calls by their start, each cut off where its relay's lease ran out.
+
+    Past that a call may overlap its successor, and only its writes are kept out.
+    """
+    live = []
+    for job in jobs:
+        for call in evidence.calls_of[job.id]:
+            if run := evidence.run.get((call.job_id, call.generation)):
+                end = min(call.ended_at or run.ended_at or math.inf, run.lapsed_at or math.inf)
+                if call.began_at < end:
+                    live.append(call._replace(ended_at=end))
+    return sorted(live, key=lambda call: call.began_at)
+
+
+def _by_key(evidence, wanted=lambda order: True):
+    keyed = [(o, job) for o, job in evidence.accepted if o.key and o.task != "message" and wanted(o)]
+    return grouped(keyed, lambda pair: pair[0].key).items()
+
+
+@checker
+def no_key_is_out_of_order(evidence):
+    for key, line in _by_key(evidence):
+        for earlier, later in pairwise(_live_calls(evidence, [job for _, job in line])):
+            if later.n < earlier.n:
+                yield f"{key}: {later} came after {earlier}"
+
+
+@checker
+def no_key_has_two_live_runs(evidence):
+    for key, line in _by_key(evidence):
+        for earlier, later in pairwise(_live_calls(evidence, [job for _, job in line])):
+            if later.began_at < earlier.ended_at:
+                yield f"{key}: {later} overlaps {earlier}"
+
+
+@checker
+def reject_admits_one_job_at_a_time(evidence):
+    for key, line in _by_key(evidence, lambda order: order.on_busy == "reject"):
+        for (_, earlier), (_, later) in pairwise(line):
+            if later.accepted_at < (earlier.settled_at or math.inf):
+                yield f"{key}: {later} was accepted while {earlier} was pending"
+
+
+@checker
+def the_newest_replacement_or_timer_runs(evidence):
+    for key, line in _by_key(evidence, lambda order: order.on_busy == "replace" or order.wake):
+        if (newest := line[-1][1]).state != "done":
+            yield f"{key}: nothing replaced {newest}"
+
+
+@checker
+def a_coalesced_job_gets_a_later_result(evidence):
+    for key, line in _by_key(evidence, lambda order: order.on_busy == "coalesce"):
+        results = {job.n: job.result for _, job in line if evidence.calls_of[job.id]}
+        for _, job in line:
+            if job.state != "done":
+                continue
+            leader = job.result[0]
+            started_then_merged = job.n in results and leader != job.n
+            if leader < job.n or results.get(leader) != job.result or started_then_merged:
+                yield f"{key}: {job} has a result that is not its due"
+
+
+@checker
+def no_timer_fires_early_or_once_superseded(evidence):
+    for order, job in evidence.accepted:
+        for call in evidence.calls_of[job.id] if order.delay else ():
+            if call.began_at < job.accepted_at + order.delay:
+                yield f"{call} began before {job} was due"
+    for key, line in _by_key(evidence, lambda order: order.wake):
+        for (order, job), (newer, _) in pairwise(line):
+            superseded = newer.acknowledged_at < job.accepted_at + order.delay
+            if superseded and (job.state != "cancelled" or evidence.calls_of[job.id]):
+                yield f"{key}: {job} fired after order {newer.n} had superseded it"
+
+
+@checker
+def no_limit_is_exceeded(evidence):
+    running = []
+    for call in _live_calls(evidence, [job for job in evidence.jobs if job.task == "few_at_once"]):
+        running = [other for other in running if other.ended_at > call.began_at] + [call]
+        if len(running) > CONCURRENCY:
+            yield f"{len(running)} calls at once: {running}"
+    # By the claims, since a frozen relay calls its handlers late. A claim is dated to within the
+    # length of its statement, hence the tenth.
+    most, period = RATE
+    metered = {job.id for job in evidence.jobs if job.task == "few_a_second"}
+    starts = sorted(run.started_at for run in evidence.runs if run.job_id in metered)
+    for first, one_too_many in zip(starts, starts[most:], strict=False):
+        if one_too_many - first < period * 0.9:
+            yield f"{most + 1} starts in the {one_too_many - first:.3f} s from {first}"
+
+
+@checker
+def exactly_the_committed_messages_arrive(evidence):
+    committed = {o.n for o in evidence.orders if o.task == "message" and o.fate == "accepted"}
+    for name, arrivals in evidence.arrivals.items():
+        arrived = {arrival.n for arrival in arrivals}
+        yield from (f"{name}: message {n} never arrived" for n in committed - arrived)
+        yield from (f"{name}: message {n} was never committed" for n in arrived - committed)
+
+
+@checker
+def first_arrivals_are_in_order(evidence):
+    keys = {order.n: order.key for order in evidence.orders if order.task == "message"}
+    for name, arrivals in evidence.arrivals.items():
+        firsts = dict.fromkeys(arrival.n for arrival in arrivals)
+        for key, line in grouped(firsts, keys.get).items():
+            for earlier, later in pairwise(line):
+                if key and later < earlier:
+                    yield f"{name}, {key}: message {later} came after {earlier}"
+
+
+@checker
+def repeats_carry_the_same_id(evidence):
+    for name, arrivals in evidence.arrivals.items():
+        distinct = set(arrivals)
+        for field in ("n", "id"):
+            for value, count in Counter(getattr(arrival, field) for arrival in distinct).items():
+                if count > 1:
+                    yield f"{name}: {count} different messages have the {field} {value}"
+
+
+@checker
+def relays_ride_it_out_and_the_ledger_drains(evidence):
+    yield from evidence.incidents

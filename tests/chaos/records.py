@@ -1,0 +1,118 @@
+"""What a run leaves behind, as plain values. Times are seconds on this host's clock."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+# The limits of the tasks `few_at_once` and `few_a_second`.
+CONCURRENCY = 3
+RATE = (10, 1.0)
+
+
+@dataclass(slots=True)
+class Order:
+    """A job or a message, as the submitter remembers it."""
+
+    n: int
+    task: str
+    key: str | None = None
+    on_busy: str = "queue"
+    delay: float | None = None
+    wake: str | None = None
+    batch: str | None = None
+    seconds: float = 0.0
+    # accepted, refused or rolled back
+    fate: str = "accepted"
+    job_id: int | None = None
+    acknowledged_at: float | None = None
+    # The answer to its cancel, or "unknown" if the first answer was lost.
+    cancel: str | None = None
+
+
+class Job(NamedTuple):
+    id: int
+    task: str
+    n: int | None
+    state: str
+    result: Any
+    error: str | None
+    accepted_at: float
+    settled_at: float | None
+    event_id: str | None = None
+
+
+class Run(NamedTuple):
+    """`lapsed_at` is when its relay's lease ran out, if it did."""
+
+    job_id: int
+    generation: int
+    outcome: str | None
+    started_at: float
+    ended_at: float | None
+    lapsed_at: float | None = None
+
+
+class Call(NamedTuple):
+    """A handler at work, from its journal. One that was killed has no end."""
+
+    job_id: int
+    generation: int
+    n: int
+    began_at: float
+    ended_at: float | None
+
+
+class Write(NamedTuple):
+    n: int
+    label: str
+    generation: int
+
+
+class Arrival(NamedTuple):
+    n: int
+    key: str | None
+    id: str
+
+
+@dataclass
+class Evidence:
+    orders: list[Order] = field(default_factory=list)
+    jobs: list[Job] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    # For each subscription, in the order of arrival.
+    arrivals: dict[str, list[Arrival]] = field(default_factory=dict)
+    # For each job that streams: the generation and value of each chunk.
+    streams: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    # What was seen to go wrong as it happened.
+    incidents: list[str] = field(default_factory=list)
+
+    @cached_property
+    def accepted(self):
+        """Each accepted order that the ledger has, with its job, in the order of submission."""
+        return [
+            (order, self.job[order.job_id])
+            for order in self.orders
+            if order.fate == "accepted" and order.job_id in self.job
+        ]
+
+    @cached_property
+    def job(self):
+        return {job.id: job for job in self.jobs}
+
+    @cached_property
+    def run(self):
+        return {(run.job_id, run.generation): run for run in self.runs}
+
+    @cached_property
+    def calls_of(self):
+        return grouped(self.calls, lambda call: call.job_id)
+
+
+def grouped(items, key):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups

@@ -1,0 +1,199 @@
+"""The processes under test: Postgres, the relays, each behind a proxy, and the destinations."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psycopg
+
+from jobledger import Ledger
+from jobledger.store.postgres_server import PostgresServer
+from jobledger.testing.postgres import free_port
+from tests.chaos import app
+from tests.chaos.proxy import Proxy
+from tests.delivery.servers import HttpReceiver, RabbitServer, RedisServer
+
+LEASE = 2.0
+RELAYS = 4
+DESTINATIONS = ("webhook", "redis", "rabbitmq")
+
+_ROOT = Path(__file__).parents[2]
+_EXIT_WITHIN = 45
+
+# A run that has been replaced is told that its settling went through, and so commits its writes.
+_REMOVE_FENCE = """
+alter function jobledger.write_decision rename to fenced_write_decision;
+create function jobledger.write_decision(
+    plan json, job_ids bigint[], sequences bigint[], notes text, patient boolean default false,
+    out missed bigint[], out lanes json
+) language sql as $$
+    select case when patient then '{}' else missed end, lanes
+    from jobledger.fenced_write_decision(plan, job_ids, sequences, notes, patient)
+$$"""
+
+
+class Relay:
+    """A `jobledger relay` process that is started again when it exits, as by a service manager.
+
+    Neighbours share a TMPDIR, and so can prove each other's death. The others get a new one for
+    each life, as if on a new host, so only their lease can tell.
+    """
+
+    def __init__(self, name, rig, is_neighbour):
+        self.name, self._rig, self._is_neighbour = name, rig, is_neighbour
+        self.proxy = Proxy(rig.postgres.port)
+        self.journal = rig.folder / f"{name}.journal"
+        self.journal.touch()
+        self.lives = 0
+        self._lock = threading.RLock()
+        self._closed = False
+        self._start()
+
+    def _start(self):
+        self.lives += 1
+        life = f"{self.name}.{self.lives}"
+        host = self._rig.folder / "hosts" / ("shared" if self._is_neighbour else life)
+        host.mkdir(parents=True, exist_ok=True)
+        environment = {f"CHAOS_{name.upper()}": to.url for name, to in self._rig.destinations.items()}
+        environment |= {
+            "JOBLEDGER_URL": self.proxy.reroute(self._rig.postgres.url),
+            "CHAOS_JOURNAL": str(self.journal),
+            "TMPDIR": str(host),
+        }
+        options = f"--lease {LEASE} --grace 0.3 --db-connections 4".split()
+        self._log, self._last_signal = self._rig.folder / f"{life}.log", None
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "jobledger", "relay", f"{app.__name__}:ledger", *options],
+                env=os.environ | environment,
+                cwd=_ROOT,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    @property
+    def has_begun(self):
+        return " serves " in self._log.read_text()
+
+    def signal(self, number):
+        with self._lock:
+            self._last_signal = number
+            self._process.send_signal(number)
+
+    def end(self, number):
+        """Send the signal and wait for the exit."""
+        with self._lock:
+            had_begun = self.has_begun
+            self.signal(number)
+            try:
+                status = self._process.wait(_EXIT_WITHIN)
+            except subprocess.TimeoutExpired:
+                self._process.kill()
+                self._process.wait()
+                self._report(f"was still there {_EXIT_WITHIN} s after SIGTERM")
+            else:
+                if number == signal.SIGTERM and had_begun and status != 0:
+                    self._report(f"exited with status {status} at SIGTERM")
+
+    def keep_up(self):
+        if not self._lock.acquire(blocking=False):
+            return
+        try:
+            if not self._closed and (status := self._process.poll()) is not None:
+                # A relay may refuse to start without its database, but not leave once started.
+                if self._last_signal not in (signal.SIGKILL, signal.SIGTERM) and self.has_begun:
+                    self._report(f"exited by itself with status {status}")
+                self._start()
+        finally:
+            self._lock.release()
+
+    def close(self):
+        self._closed = True
+        self._process.kill()
+        self.end(signal.SIGKILL)
+        self.proxy.close()
+
+    def _report(self, what):
+        self._rig.incidents.append(f"{self._log.stem} {what}")
+
+
+class Rig(ExitStack):
+    """Leaving it ends every process that it started."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+        self.incidents = []
+        self.destinations = {}
+        self.relays = []
+        self.postgres = PostgresServer(
+            folder / "postgres",
+            settings={"fsync": "on", "max_connections": 500, "max_wal_size": "128MB"},
+            port=free_port(),
+        )
+
+    def start(self, destinations, fenced):
+        self.callback(self.postgres.stop, "immediate")
+        self.postgres.start()
+        ledger = Ledger(self.postgres.url)
+        ledger.migrate()
+        ledger.close()
+        self.query(app.TABLES)
+        if not fenced:
+            self.query(_REMOVE_FENCE)
+        self.submitter_proxy = self.enter_context(Proxy(self.postgres.port))
+
+        servers = {
+            "webhook": HttpReceiver,
+            "redis": lambda: RedisServer(self.folder / "redis"),
+            "rabbitmq": lambda: RabbitServer(self.folder / "rabbitmq"),
+        }
+        for name in destinations:
+            self.destinations[name] = self.enter_context(servers[name]())
+        if rabbit := self.destinations.get("rabbitmq"):
+            rabbit.declare(app.QUEUE, "order.*")
+
+        self.callback(self._end_orphans)
+        for number in range(RELAYS):
+            self.relays.append(Relay(f"relay-{number}", self, is_neighbour=number < RELAYS / 2))
+            self.callback(self.relays[-1].close)
+
+    def query(self, statement):
+        """On a connection that passes through no proxy."""
+        with psycopg.connect(self.postgres.url, autocommit=True) as connection:
+            connection.execute("set statement_timeout = '120s'")
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else None
+
+    def keep_relays_up(self):
+        for relay in self.relays:
+            relay.keep_up()
+
+    def journal_lines(self):
+        for relay in self.relays:
+            with relay.journal.open() as lines:
+                yield from (line.split() for line in lines if line.endswith("\n"))
+
+    def _end_orphans(self):
+        """A relay's children must die with it. They are known by their notes in its journal."""
+        orphans = {int(pid) for *_, pid, _ in self.journal_lines()}
+        deadline = time.monotonic() + 5
+        while (orphans := set(filter(self._is_ours, orphans))) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        for pid in orphans:
+            self.incidents.append(f"process {pid} outlived its relay")
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def _is_ours(self, pid):
+        # Its ID may have gone to a stranger since.
+        with suppress(OSError):
+            mark = f"CHAOS_JOURNAL={self.folder}/".encode()
+            return mark in Path(f"/proc/{pid}/environ").read_bytes()

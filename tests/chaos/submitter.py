@@ -1,0 +1,154 @@
+"""Submits a seeded mix of work, and keeps its own record of what was accepted."""
+
+import heapq
+import time
+from itertools import count
+
+import psycopg
+
+from jobledger import Busy, DatabaseUnavailable
+from tests.chaos import app
+from tests.chaos.records import Order
+
+# For each sort of work: its share of a thousand orders, its tasks, and how many keys it has.
+WORK = {
+    "plain": (520, ["in_thread", "in_coroutine", "in_coroutine"], 0),
+    "child": (4, ["in_child"], 0),
+    "write": (110, ["writes_late", "writes_early"], 0),
+    "failure": (10, ["fails_once", "fails"], 0),
+    "follow-up": (15, ["has_follow_up"], 0),
+    "steps": (12, ["has_steps", "has_async_steps"], 0),
+    "hold": (10, ["at_most_once"], 0),
+    "keyed": (160, ["in_thread", "in_coroutine", "in_coroutine", "writes_late"], 100),
+    "replace": (15, ["in_coroutine", "writes_late"], 10),
+    "coalesce": (15, ["in_coroutine"], 5),
+    "reject": (8, ["in_coroutine"], 3),
+    "cancel": (10, ["writes_late", "writes_early"], 20),
+    "delay": (20, ["in_coroutine"], 0),
+    "wake": (10, ["in_coroutine"], 5),
+    "concurrency": (15, ["few_at_once"], 0),
+    "rate": (10, ["few_a_second"], 0),
+    "message": (50, ["message"], 20),
+}
+_LOST = (psycopg.OperationalError, DatabaseUnavailable)
+
+
+class Submitter:
+    """One transaction at a time, each settled before the next, so `n` is the order of commits."""
+
+    def __init__(self, random, url, work, incidents):
+        self._random, self._url, self._work, self._incidents = random, url, work, incidents
+        self._weights = [WORK[sort][0] for sort in work]
+        self._numbers = count(1)
+        self._cancels = []
+        self._connection = None
+        self.orders = []
+        self.accepted = self.replays = 0
+        app.ledger.configure(url)
+
+    def submit_until(self, enough, rate):
+        began = time.monotonic()
+        while not enough():
+            time.sleep(max(0, began + self.accepted / rate - time.monotonic()))
+            self._submit_bundle()
+            while self._cancels and self._cancels[0][0] <= len(self.orders):
+                self.cancel(heapq.heappop(self._cancels)[-1])
+        self._disconnect()
+        app.ledger.close()
+
+    def _draw(self, sort):
+        random, (_, tasks, keys) = self._random, WORK[sort]
+        order = Order(next(self._numbers), random.choice(tasks))
+        order.key = f"{sort}-{random.randrange(keys)}" if keys else None
+        # Most are quick. The slow ones make sure that each fault finds runs under way.
+        slow = sort in ("cancel", "hold", "replace") or random.random() < 0.1
+        order.seconds = round(random.uniform(0, 0.5 if slow else 0.01), 3)
+        if sort in ("replace", "coalesce", "reject"):
+            order.on_busy = sort
+        elif sort == "delay":
+            order.delay = round(random.uniform(0.01, 2), 3)
+        elif sort == "wake":
+            order.delay, order.wake = 1, "alarm"
+        elif sort == "cancel":
+            heapq.heappush(self._cancels, (order.n + random.randrange(200), order.n, order))
+        return order
+
+    def _submit_bundle(self):
+        random = self._random
+        sorts = random.choices(self._work, self._weights, k=random.randint(1, 30))
+        orders = [self._draw(sort) for sort in sorts]
+        rolls_back, is_replayed = random.random() < 0.05, random.random() < 0.03
+        if rolls_back:
+            self._persist(self._in_transaction, orders, commit=False)
+        else:
+            together = all(map(_goes_with_others, orders))
+            for _ in range(1 + is_replayed):
+                self._persist(self._at_once if together else self._in_transaction, orders)
+                # A replay could be accepted, out of turn, where the first try was refused.
+                if any(order.fate == "refused" for order in orders):
+                    break
+        for order in orders:
+            order.acknowledged_at = time.time()
+            if rolls_back:
+                order.fate, order.job_id = "rolled back", None
+        self.orders += orders
+        self.accepted += sum(order.fate == "accepted" for order in orders)
+
+    def _persist(self, action, *args, **options):
+        """Repeat it until it is answered. Event IDs settle what an unanswered try did."""
+        for tries in count():
+            try:
+                return action(*args, **options)
+            except _LOST:
+                self.replays += not tries
+                self._disconnect()
+                time.sleep(0.05)
+
+    def _at_once(self, orders, tx=None):
+        jobs = app.ledger.submit_many(map(_request, orders), tx=tx)
+        for order, job in zip(orders, jobs, strict=True):
+            order.job_id = job.id
+        return jobs
+
+    def _in_transaction(self, orders, commit=True):
+        """The jobs go with a row of the submitter's own, and must exist exactly if that does."""
+        tx = self._connection = self._connection or psycopg.connect(self._url, connect_timeout=10)
+        mark = "insert into bundles values (%s) on conflict do nothing"
+        was_committed = not tx.execute(mark, [orders[0].n]).rowcount
+        jobs = self._at_once(list(filter(_goes_with_others, orders)), tx)
+        for order in orders:
+            if order.task == "message":
+                options = {"key": order.key, "event_id": str(order.n), "tx": tx}
+                jobs.append(app.ledger.publish("order.placed", {"n": order.n}, **options))
+                order.job_id = jobs[-1].id
+            elif order.on_busy == "reject" and not (was_committed and order.fate == "refused"):
+                try:
+                    jobs += self._at_once([order], tx)
+                    order.fate = "accepted"
+                except Busy:
+                    order.fate, order.job_id = "refused", None
+        if strays := [job for job in jobs if job.duplicate != was_committed]:
+            self._incidents.append(f"{strays} did not share the fate of their transaction")
+        tx.commit() if commit else tx.rollback()
+
+    def cancel(self, order):
+        if order.fate == "accepted":
+            replays = self.replays
+            answer = self._persist(app.ledger.job(order.job_id).cancel)
+            is_unsure = answer == "already_settled" and self.replays > replays
+            order.cancel = "unknown" if is_unsure else answer
+
+    def _disconnect(self):
+        if self._connection:
+            self._connection.close()
+            self._connection = None
+
+
+def _goes_with_others(order):
+    return order.task != "message" and order.on_busy != "reject"
+
+
+def _request(order):
+    options = {name: getattr(order, name) for name in ("key", "on_busy", "delay", "wake")}
+    task = getattr(app, order.task).using(event_id=str(order.n), **options)
+    return task.request(order.n, order.seconds)
