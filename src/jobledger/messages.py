@@ -1,5 +1,6 @@
 """Topics and subscriptions. A message is a job that routing settles; a delivery is a job too."""
 
+import inspect
 import re
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -7,11 +8,10 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from jobledger.core.retry import Policy
 from jobledger.delivery import Destination, Message
 from jobledger.errors import InvalidRequest
 from jobledger.relay.catalog import Catalog
-from jobledger.spec import DELIVER, TOPIC, Rules, TaskSpec, check_backoff, importing_module
+from jobledger.spec import DELIVER, TOPIC, TaskSpec, importing_module, rules_from
 from jobledger.submission import Request, encode_head, with_options
 from jobledger.task import Task
 from jobledger.values import Signature
@@ -72,15 +72,24 @@ def subscription_spec(
             f"a destination is a task or a jobledger.delivery.Destination, not a "
             f"{type(destination).__name__}"
         )
+    if not inspect.iscoroutinefunction(destination.send):
+        raise InvalidRequest(f"{type(destination).__name__}.send must be an async def")
 
     async def deliver(message: Message) -> None:
         await destination.send(message)
 
-    backoff = check_backoff(destination.backoff)
-    policy = Policy(destination.max_attempts, backoff, hold_on_failure=True)
+    rules = rules_from(
+        {
+            "max_attempts": destination.max_attempts,
+            "backoff": destination.backoff,
+            "timeout": destination.timeout,
+            "on_crash": "rerun",
+            "on_failure": "hold",
+        }
+    )
     return TaskSpec(
         DELIVER + name,
-        Rules(policy=policy, timeout=destination.timeout),
+        rules,
         deliver,
         Signature(name, deliver, catalog.limits),
         lambda envelope: {"message": read_message(envelope)},

@@ -2,12 +2,14 @@
 -- for the next job in a later statement, and so sees every job whose signal was dropped before.
 
 -- Gives each key, whose owner row the caller has locked, to its oldest waiting job, or frees it.
--- A key is not given away while a signal among `contests` may yet displace that job. Returns the
--- lanes that gained jobs.
+-- A key is not given away while a signal among `contests` may yet displace that job, or a timer
+-- that fell due before it has yet to join the line. Returns the lanes that gained jobs.
 create or replace function hand_on_keys(keys text[], contests text[] default '{join,wake}')
 returns json language plpgsql as $$
 declare
     lanes json;
+    -- Such a caller's snapshot may hide a job whose signal is already spent.
+    may_be_blind boolean := current_setting('transaction_isolation') <> 'read committed';
 begin
     with turn as (
         select k.key, o.ctid as owner_row, head.ctid is not null as wanted,
@@ -15,13 +17,17 @@ begin
         from unnest(keys) as k (key)
         cross join lateral (select ctid from owner where key = k.key offset 0) o
         left join lateral (
-            select ctid from effect where stage = 'waiting' and key = k.key
+            select ctid, xmin, due_at from effect where stage = 'waiting' and key = k.key
             order by position, due_at, job_id limit 1) head on true
         -- Locked apart from the search, which must not skip to a later job.
         left join lateral (
-            select ctid, job_id from effect where ctid = head.ctid and not exists (
-                select from signal
-                where kind in ('join', 'wake') and key = k.key and (kind || '') = any(contests))
+            select ctid, job_id from effect where ctid = head.ctid and xmin = head.xmin
+                and not exists (
+                    select from signal
+                    where kind in ('join', 'wake') and key = k.key and (kind || '') = any(contests))
+                and head.due_at <= coalesce((
+                    select t.due_at from effect t where t.stage = 'timer' and t.key = k.key
+                    order by t.due_at limit 1), 'infinity')
             for update skip locked) free on true
     ), given as (
         update owner set job_id = turn.job_id, held_at = null
@@ -29,7 +35,8 @@ begin
     ), freed as (
         delete from owner using turn where owner.ctid = turn.owner_row and turn.job_id is null
     ), again as (
-        insert into signal (kind, key) select 'admit', key from turn where wanted and job_id is null
+        insert into signal (kind, key) select 'admit', key from turn
+        where job_id is null and (wanted or may_be_blind)
     ), readied as (
         update effect set stage = 'ready', revision = revision + 1
         from turn where effect.ctid = turn.effect_row
@@ -98,12 +105,13 @@ begin
     return fired;
 end $$;
 
--- Lets due jobs through to the relays. Returns how many timers and signals it handled, and the
--- lanes that keys opened.
+-- Lets due jobs through to the relays, and returns the lanes that keys opened. `handled` is above 0
+-- only if it got somewhere, so that relays do not spin on a key that an operator has locked.
 create or replace function admit_jobs(most integer, out handled integer, out lanes json)
 language plpgsql @entry as $$
 declare
     keys text[];
+    signals integer;
 begin
     handled := fire_timers(most);
     with taken as (
@@ -112,9 +120,12 @@ begin
             for update skip locked))
         returning key
     )
-    select array_agg(distinct key), handled + count(*) into keys, handled from taken;
+    select array_agg(distinct key), count(*) into keys, signals from taken;
     if keys is not null then
         lanes := open_keys(keys);
+    end if;
+    if lanes is not null or signals = most * 5 then
+        handled := handled + signals;
     end if;
 end $$;
 
@@ -134,7 +145,8 @@ begin
         from taken s
         cross join lateral (select task, wake from job where id = s.job_id offset 0) j
         left join lateral (select * from effect where job_id = s.job_id offset 0) e on true
-        where s.kind = 'wake' or e.stage = 'waiting'
+        -- A job that an operator has reopened has no policy left.
+        where s.kind = 'wake' or (e.stage = 'waiting' and e.on_busy is not null)
         order by s.kind, s.key, sort, case when s.kind = 'join' then e.position end desc,
             case when s.kind = 'join' then e.due_at end desc, s.job_id desc
     ), contest as (
@@ -176,4 +188,28 @@ begin
     select array_agg(distinct key) into keys from closed;
     -- Newer joins do not hold the key back again, or a steady stream of them would starve it.
     return case when keys is not null then open_keys(keys, '{wake}') end;
+end $$;
+
+-- Locks the jobs that merged into this one, which must settle with it. False if someone else has
+-- one of them, unless `patient`. Each level is a new statement, so none is missed.
+create or replace function lock_followers(leader bigint, patient boolean) returns boolean
+language plpgsql as $$
+declare
+    leaders bigint[] := array[leader];
+    followers bigint[];
+begin
+    loop
+        followers := array(
+            select job_id from effect where stage = 'merged' and merged_into = any(leaders));
+        if followers = '{}' then
+            return true;
+        elsif patient then
+            perform from effect where job_id = any(followers) order by job_id for update;
+        end if;
+        leaders := array(select job_id from effect where job_id = any(followers) for update skip locked);
+        if cardinality(leaders) < cardinality(followers) then
+            -- One that has just left may have passed its own followers on.
+            return case when patient then lock_followers(leader, true) else false end;
+        end if;
+    end loop;
 end $$;

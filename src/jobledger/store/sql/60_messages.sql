@@ -16,11 +16,13 @@ begin
         coalesce(payload, 'null')::json);
 end $$;
 
+-- Takes json, jsonb, or any value that `to_json` does, such as a trigger's row. It keeps the caller's
+-- rights, because converting a value can run a cast that the caller wrote.
 create or replace function publish(
     topic text, payload anyelement, key text default null, event_id text default null
-) returns bigint language plpgsql @entry as $$
+) returns bigint language plpgsql set search_path from current as $$
 begin
-    return publish(topic, payload::text, key, event_id);
+    return publish(topic, to_json(payload)::text, key, event_id);
 end $$;
 
 comment on function publish(text, text, text, text)
@@ -52,6 +54,7 @@ create or replace function route_messages(most integer, most_bytes bigint) retur
 language plpgsql @entry as $$
 declare
     taken bigint[];
+    passed_over bigint[];
     deliveries request[];
     routed record;
     ledger_id text := (select id from ledger);
@@ -66,6 +69,15 @@ begin
                 select job_id, size from effect where stage = 'message' order by job_id limit most
                 for update skip locked) e) sized
         where bytes_before < most_bytes);
+    -- A message that an operator has locked holds back the later ones of its key.
+    passed_over := array(
+        select job_id from effect where stage = 'message' and job_id < taken[cardinality(taken)]
+        except select unnest(taken));
+    if passed_over <> '{}' then
+        taken := array(
+            select j.id from job j where j.id = any(taken) and not exists (
+                select from job p where p.id = any(passed_over) and p.key = j.key and p.id < j.id));
+    end if;
 
     with message as (
         select j.*, substr(j.task, 7) as topic, e.revision
@@ -111,27 +123,35 @@ begin
     return cardinality(taken);
 end $$;
 
-create or replace function add_subscription(
-    subscriber text, topics text, topics_regex text, queue_name text
-) returns void language plpgsql @entry as $$
+-- All of a relay's subscriptions appear at once, so that each gets the messages that were unrouted.
+create or replace function add_subscriptions(declared json) returns void
+language plpgsql @entry as $$
+declare
+    wanted subscription[] := array(select s from json_populate_recordset(null::subscription, declared) s);
 begin
+    -- Waits for the router, so that no message is set aside unseen or overtaken.
+    perform commit_durably(),
+        pg_advisory_xact_lock(hashtextextended('router', 'job'::regclass::oid::bigint));
     insert into subscription (name, pattern, regex, queue)
-    values (subscriber, topics, topics_regex, queue_name)
-    on conflict do nothing;
-    if found then
-        -- Waits for the router, so that no message is set aside unseen or overtaken.
-        perform pg_advisory_xact_lock(hashtextextended('router', 'job'::regclass::oid::bigint));
-        update effect set stage = 'message', revision = revision + 1 where ctid = any(array(
-            select ctid from effect where stage = 'unrouted' and substr(task, 7) ~ topics_regex
-            for update skip locked));
-    end if;
-    update subscription set queue = queue_name where name = subscriber and queue <> queue_name;
+    select name, pattern, regex, queue from unnest(wanted)
+    on conflict (name, pattern) do update set created_at = excluded.created_at;
+    update subscription s set queue = w.queue from unnest(wanted) w
+    where s.name = w.name and s.queue <> w.queue;
+    update effect set stage = 'message', revision = revision + 1 where ctid = any(array(
+        select ctid from effect
+        where stage = 'unrouted' and substr(task, 7) ~ any(array(select regex from unnest(wanted)))
+        for update skip locked));
 end $$;
 
--- Forgets a pattern once every live relay that serves the subscription declares another.
+-- Forgets a pattern once every live relay that serves the subscription declares another. The one
+-- that was declared last always stays: its relay may be about to start, or to come back.
 create or replace function drop_old_patterns() returns void language plpgsql @entry as $$
 begin
-    delete from subscription s where (
-        select bool_and(i.tasks -> ('deliver:' || s.name) ->> 'pattern' <> s.pattern)
-        from incarnation i where not i.cleared and i.ended_at is null and i.kind = 'relay');
+    delete from subscription where ctid = any(array(
+        select s.ctid from subscription s
+        where exists (select from subscription where name = s.name and created_at > s.created_at)
+            and (
+                select bool_and(i.tasks -> ('deliver:' || s.name) ->> 'pattern' <> s.pattern)
+                from incarnation i where not i.cleared and i.ended_at is null and i.kind = 'relay')
+        for update of s skip locked));
 end $$;
