@@ -37,7 +37,7 @@ def test_keywords_override_the_class_defaults():
 
 
 @pytest.mark.parametrize(
-    "option", [{"max_attempts": 0}, {"backoff": 5}, {"timeout": 0}, {"timeout": float("nan")}]
+    "option", [{"max_attempts": 0}, {"backoff": -5}, {"timeout": 0}, {"timeout": float("nan")}]
 )
 def test_a_bad_option_is_named(option):
     with pytest.raises(InvalidRequest, match=next(iter(option))):

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Unpack, cast
 from weakref import WeakValueDictionary
 
+from jobledger.checks import check_name
 from jobledger.delivery.client import (
     ClientDestination,
     address_of,
-    check_name,
     passwords_in,
     require_client,
     split_broker_url,

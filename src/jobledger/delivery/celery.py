@@ -8,14 +8,14 @@ from queue import Empty, LifoQueue
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
+from jobledger.checks import check_count, check_name
 from jobledger.delivery.client import (
     ClientDestination,
-    check_name,
     passwords_in,
     require_client,
     split_broker_url,
 )
-from jobledger.delivery.destination import DeliveryOptions, Message, check_count
+from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
 
 # The transports that are known to wait for their broker's answer.

@@ -114,9 +114,3 @@ def passwords_in(url: SplitResult) -> list[str]:
     password = url.password or ""
     in_query = [value for name, value in parse_qsl(url.query) if "password" in name]
     return [password, unquote(password), *in_query]
-
-
-def check_name(what: str, name: str) -> str:
-    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= 255:
-        raise InvalidRequest(f"{what} must be printable text of 1 to 255 bytes, not {name!r}")
-    return name

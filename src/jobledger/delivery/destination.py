@@ -1,13 +1,13 @@
 """What the relay hands to a destination, and what it expects back."""
 
 import json
-import math
 from abc import ABC, abstractmethod
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple, TypedDict
 
+from jobledger.checks import Duration, check_count, check_seconds
 from jobledger.core.retry import Backoff
-from jobledger.errors import InvalidRequest
+from jobledger.spec import check_backoff
 
 
 class Message(NamedTuple):
@@ -28,8 +28,8 @@ class DeliveryOptions(TypedDict, total=False):
     """The keywords that every destination takes."""
 
     max_attempts: int
-    backoff: Backoff
-    timeout: float | timedelta
+    backoff: Backoff | Duration
+    timeout: Duration
 
 
 class Destination(ABC):
@@ -44,20 +44,15 @@ class Destination(ABC):
         self,
         *,
         max_attempts: int | None = None,
-        backoff: Backoff | None = None,
-        timeout: float | timedelta | None = None,
+        backoff: Backoff | Duration | None = None,
+        timeout: Duration | None = None,
     ) -> None:
         if max_attempts is not None:
             self.max_attempts = check_count("max_attempts", max_attempts)
         if backoff is not None:
-            if not isinstance(backoff, Backoff):
-                raise InvalidRequest(f"backoff must be a Backoff, not {backoff!r}")
-            self.backoff = backoff
+            self.backoff = check_backoff(backoff)
         if timeout is not None:
-            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-            if not isinstance(seconds, int | float) or not 0 < seconds < math.inf:
-                raise InvalidRequest(f"timeout must be a positive duration, not {timeout!r}")
-            self.timeout = seconds
+            self.timeout = check_seconds("timeout", timeout, positive=True)
 
     @abstractmethod
     async def send(self, message: Message) -> None:
@@ -68,9 +63,3 @@ class Destination(ABC):
 
     async def close(self) -> None:  # noqa: B027
         """Release connections. A later `send` may come on another event loop."""
-
-
-def check_count(name: str, value: int) -> int:
-    if not isinstance(value, int) or value < 1:
-        raise InvalidRequest(f"{name} must be a whole number of at least 1, not {value!r}")
-    return value

@@ -5,15 +5,15 @@ import re
 from collections import deque
 from typing import Any, Unpack
 
+from jobledger.checks import check_count, check_name
 from jobledger.delivery.client import (
     ClientDestination,
     address_of,
-    check_name,
     passwords_in,
     require_client,
     split_broker_url,
 )
-from jobledger.delivery.destination import DeliveryOptions, Message, check_count
+from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import InvalidRequest
 
 PIPELINE_CHARACTERS = 4 * 1024 * 1024
