@@ -1,0 +1,197 @@
+"""`step` and the retry policy: chosen cases, then what holds for any history of a job."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jobledger.core.lifecycle import (
+    AgentPhase,
+    EventKind,
+    LifecycleEvent,
+    TaskState,
+    Version,
+    is_legal,
+)
+from jobledger.core.owner import OnBusy
+from jobledger.core.retry import (
+    FAIL_AFTER_DEATHS,
+    FREE_INTERRUPTIONS,
+    Backoff,
+    GiveUp,
+    Hold,
+    Outcome,
+    Policy,
+    Setbacks,
+    Wait,
+    after_run,
+)
+from jobledger.core.step import (
+    IDLE,
+    TAKEN,
+    Command,
+    Decision,
+    Displace,
+    Ended,
+    Follow,
+    JobFacts,
+    Join,
+    Observe,
+    Report,
+    Start,
+    Stop,
+    step,
+)
+
+seeded = settings(derandomize=True, deadline=None, database=None)
+CLAIMS = (Command.CLAIM, Command.CLAIM_OUTSIDE)
+
+
+def play(*inputs, **policy):
+    now = Decision(JobFacts(Policy(**policy)), IDLE, None)
+    for each in inputs:
+        now = step(*now[:3], Ended(each) if isinstance(each, Outcome) else each)
+    return now
+
+
+@pytest.mark.parametrize("outcome", Outcome)
+@pytest.mark.parametrize(
+    "stops",
+    [[Command.CANCEL], [Command.CANCEL, Command.TIME_OUT], [Command.TIME_OUT, Command.CANCEL]],
+)
+def test_a_cancelled_run_is_abandoned_however_it_ends(stops, outcome):
+    end = play(Command.CLAIM, *stops, outcome)
+    assert (end.job.state, end.outcome, end.effect) == ("cancelled", "abandoned", Report())
+
+
+def test_a_run_is_asked_to_stop_once():
+    assert play(Command.CLAIM, Command.CANCEL).effect == Stop()
+    assert play(Command.CLAIM, Command.CANCEL, Command.CANCEL).effect is None
+    assert play(Command.CLAIM, Command.TIME_OUT, Command.CANCEL).effect is None
+
+
+def test_a_result_after_the_timeout_is_a_failed_attempt():
+    end = play(Command.CLAIM, Command.TIME_OUT, Outcome.DONE)
+    assert (end.job.state, end.outcome, end.job.setbacks.failures) == ("pending", "timed_out", 1)
+    assert isinstance(end.effect, Start)
+
+
+def test_a_run_that_may_still_be_working_keeps_its_key_if_the_task_holds():
+    def end(*stops):
+        return play(Command.CLAIM, *stops, Outcome.CRASHED, hold_on_crash=True).effect
+
+    assert end() == end(Command.TIME_OUT) == Hold()
+    assert end(Command.CANCEL) == Report(hold_key=True)
+
+
+@pytest.mark.parametrize("hold", [False, True])
+def test_a_failure_holds_the_key_if_asked(hold):
+    assert play(Command.CLAIM, Outcome.FATAL, hold_on_failure=hold).effect == Report(hold)
+
+
+def test_the_second_crash_isolates():
+    crash = [Command.CLAIM, Outcome.CRASHED]
+    assert [play(*crash * n).effect.isolated for n in (1, 2)] == [False, True]
+
+
+def test_only_a_job_that_never_ran_merges():
+    assert play(Command.MERGE).effect == Follow()
+    assert play(Command.CLAIM, Command.MERGE).effect is None
+    assert play(Command.CLAIM, Outcome.FAILED, Command.MERGE).effect is None
+
+
+def test_a_policy_displaces_only_on_a_taken_key():
+    def effects(owner):
+        return [step(JobFacts(), owner, None, Join(policy)).effect for policy in OnBusy]
+
+    assert effects(IDLE) == [None] * 4
+    assert effects(TAKEN) == [None, None, Displace(Command.CANCEL), Displace(Command.MERGE)]
+
+
+def test_a_retry_reopens_with_fresh_attempts_unless_done():
+    reopened = play(Command.CLAIM, Outcome.FATAL, Command.RETRY)
+    assert (reopened.job, reopened.effect) == (JobFacts(), Start())
+    assert play(Command.CLAIM, Outcome.DONE, Command.RETRY).effect is None
+
+
+def test_repeated_disagreement_ends_a_run_and_spends_none_of_the_agents_seqs():
+    no, opened = Command.DISAGREE, play(Command.CLAIM_OUTSIDE).session.version
+    doubted = play(Command.CLAIM_OUTSIDE, no, no, Command.AGREE, no, no)
+    assert (doubted.outcome, doubted.session.version) == (None, opened)
+    assert play(Command.CLAIM_OUTSIDE, no, no, no).outcome == "died"
+
+
+policies = st.builds(Policy, st.integers(1, 4), st.just(Backoff()), st.booleans(), st.booleans())
+ends = st.builds(Ended, st.sampled_from(Outcome), st.sampled_from([0.0, 5.0]), st.booleans())
+# An agent's event: its kind, and how far its generation and seq are from the watermark.
+reports = st.tuples(
+    st.sampled_from(EventKind), st.sampled_from([0, 0, 0, -1, 1]), st.integers(0, 2)
+)
+inputs = st.one_of(
+    st.sampled_from(CLAIMS),
+    st.sampled_from(Command),
+    ends,
+    st.builds(Join, st.sampled_from(OnBusy)),
+    reports,
+)
+
+
+@settings(seeded, max_examples=200)
+@given(policies, st.lists(inputs, min_size=15, max_size=40))
+def test_any_history_keeps_the_promises(policy, history):
+    now = Decision(JobFacts(policy), IDLE, None)
+    for each in history:
+        if type(each) is tuple:
+            generation, seq = now.session.version if now.session else (1, 0)
+            each = Observe(LifecycleEvent(each[0], Version(generation + each[1], seq + each[2])))
+        before, now = now, step(*now[:3], each)
+        was_pending, is_pending = (one.job.state is TaskState.PENDING for one in (before, now))
+
+        assert isinstance(now.effect, Report) == (was_pending and not is_pending)
+        if not was_pending and (each is not Command.RETRY or before.job.state is TaskState.DONE):
+            assert now == Decision(*before[:3])
+        live = now.session is not None and now.session.agent is not AgentPhase.GONE
+        assert live == (now.owner != IDLE)
+        assert is_pending or not live
+        assert (now.outcome is not None) == (before.owner != IDLE and not live)
+        assert now.session is None or is_legal(now.session)
+        assert before.session is None or now.session.version >= before.session.version
+        if live and before.owner == IDLE:
+            # The store opens sessions without loading them, which rests on this.
+            first = play(each).session
+            generation = before.session.version.generation + 1 if before.session else 1
+            assert now.session == first._replace(version=Version(generation, first.version.seq))
+
+
+@seeded
+@given(policies, st.lists(st.sampled_from(Outcome), min_size=40, max_size=40))
+def test_bad_runs_are_bounded_and_only_the_jobs_own_cost_attempts(policy, outcomes):
+    past = Setbacks()
+    for outcome in outcomes:
+        before, (past, then) = past, after_run(policy, past, outcome, 2.0)
+        assert 0 <= sum(past) - sum(before) <= 1
+        if outcome in (Outcome.RELEASED, Outcome.SNOOZED, Outcome.STOPPED, Outcome.CRASHED):
+            assert past.failures == before.failures
+            assert not isinstance(then, GiveUp)
+        if isinstance(then, GiveUp):
+            break
+        assert past.failures < policy.max_attempts
+        assert past.deaths < FAIL_AFTER_DEATHS
+        assert past.interruptions <= FREE_INTERRUPTIONS
+        assert isinstance(then, Wait) or policy.hold_on_crash
+        if past.failures > before.failures:
+            assert 2.0 <= then.earliest <= then.latest
+
+
+@seeded
+@given(
+    st.builds(Backoff, st.floats(0, 1e6), st.floats(1, 1e3), st.floats(0, 1e9), st.floats(0, 1)),
+    st.integers(1, 2**31),
+    st.floats(0, 1),
+)
+def test_a_backoff_grows_and_stays_within_its_bounds(backoff, failures, chance):
+    assert 0 <= backoff.delay(failures, chance) <= backoff.delay(failures, 0) <= backoff.longest
+    assert backoff.delay(failures, 0) <= backoff.delay(failures + 1, 0)
+
+
+def test_a_zero_backoff_stays_zero():
+    assert Backoff(first=0.0).delay(1000, 0) == 0
