@@ -19,8 +19,9 @@ begin
 end $$;
 
 -- Takes the jobs out of `d.source`. A row that has changed, or that someone has locked, stays.
-create or replace function take_jobs(d decision, job_ids bigint[], sequences bigint[], notes text)
-returns moved[] language plpgsql as $$
+create or replace function take_jobs(
+    d decision, job_ids bigint[], sequences bigint[], notes text, patient boolean
+) returns moved[] language plpgsql as $$
 declare
     taken moved[];
 begin
@@ -34,7 +35,9 @@ begin
                     where job_id = i.id and revision = d.revision
                         and (incarnation, sequence) is not distinct from (d.incarnation, i.sequence)
                     for update skip locked) fenced
-            where s.ctid = fenced.ctid
+            where s.ctid = fenced.ctid and case
+                when s.on_busy = 'coalesce' and d.target = 'outcome'
+                then lock_followers(s.job_id, patient) else true end
             returning row(
                 s.job_id, s.generation, coalesce(d.setbacks, s.setbacks), s.task, s.queue, s.key,
                 s.on_busy, s.batch_id, s.sequence, s.started_at, null, i.note)::moved as job
@@ -51,10 +54,14 @@ begin
                 lateral (
                     select ctid from effect where job_id = i.id and revision = d.revision
                     for update skip locked) unchanged
-            -- The note of a merge is the job to merge into, which must not have started.
-            where e.ctid = unchanged.ctid and case when d.target <> 'merged' then true else exists (
-                select from effect where job_id = i.note::bigint and generation = 0
-                for share skip locked) end
+            where e.ctid = unchanged.ctid and case
+                -- The note of a merge is the job to merge into, which must not have started.
+                when d.target = 'merged' then exists (
+                    select from effect
+                    where job_id = i.note::bigint and generation = 0 and stage <> 'merged'
+                    for share skip locked)
+                when e.on_busy = 'coalesce' and d.target = 'outcome'
+                then lock_followers(e.job_id, patient) else true end
             returning row(
                 e.job_id, e.generation, coalesce(d.setbacks, e.setbacks), e.task, e.queue, e.key,
                 e.on_busy, e.batch_id, null, null, e.merged_into, i.note)::moved as job
@@ -265,7 +272,7 @@ begin
         return;
     end if;
 
-    jobs := take_jobs(d, job_ids, sequences, notes);
+    jobs := take_jobs(d, job_ids, sequences, notes, patient);
     missed := '{}';
     if cardinality(jobs) is distinct from cardinality(job_ids) then
         missed := array(select unnest(job_ids) except select job_id from unnest(jobs));
