@@ -1,0 +1,77 @@
+"""How soon a dead relay's jobs run again, and what `run.db` costs."""
+
+import os
+import tempfile
+import time
+import uuid
+
+from sqlalchemy import create_engine
+from sqlalchemy.orm import Session
+
+from benchmarks import bench
+from benchmarks.draining import JOBS, drain_plain
+from benchmarks.latency import heard
+from benchmarks.rows import Row
+from benchmarks.workload import SCHEMA, TEXT, ledger, linger, on_coroutine, write_row
+from jobledger.relay.lanes import Lane
+from jobledger.store.claiming import claim_jobs
+
+WRITES = 5000
+
+
+def rerun_seconds(same_host: bool) -> float:
+    """A relay with a temporary folder of its own sees no lock files, as on another host."""
+    bench.reset()
+    with bench.relay() as doomed, tempfile.TemporaryDirectory() as elsewhere:
+        linger.submit(0)
+        heard(doomed)
+        env = os.environ if same_host else os.environ | {"TMPDIR": elsewhere}
+        with bench.relay("--grace", 0, env=env) as heir:
+            doomed.kill()
+            killed = time.monotonic()
+            return heard(heir) - killed
+
+
+def recovery_rate() -> float:
+    """No relay holds 100,000 runs, so an incarnation that never was claims them, and is ended."""
+    bench.reset()
+    bench.fill(bench.plain(on_coroutine, JOBS))
+    ghost, rules = str(uuid.uuid4()), on_coroutine._spec.rules
+    bench.sql(
+        f"select {SCHEMA}.open_incarnation(%s, 'relay', null, null, '{{}}', null, 600)", ghost
+    )
+    lane = Lane("on_coroutine", "default", False, rules, (0, 0), quota=JOBS)
+    ledger._database.run(claim_jobs(ghost, 1, [lane.order(0)], 2**40))
+    with bench.relay("--queue", "another"):
+        bench.sql(f"select {SCHEMA}.end_incarnations(%s::uuid[], 'lease_expired')", [ghost])
+        cleared = f"select id from {SCHEMA}.incarnation where cleared"
+        rate = bench.rate(JOBS, lambda: bench.until(lambda: bench.sql(cleared)))
+    if bench.sql(f"select count(*) from {SCHEMA}.runs where outcome = 'crashed'") != [(JOBS,)]:
+        raise RuntimeError("not every orphan was recovered")
+    return rate
+
+
+def bare_write_rate() -> float:
+    bench.reset()
+    engine = create_engine(bench.sqlalchemy_url())
+
+    def write(count: int) -> None:
+        for n in range(count):
+            with Session(engine) as db, db.begin():
+                db.add(Row(n=n, text=TEXT))
+
+    write(1)
+    return bench.rate(WRITES, lambda: write(WRITES))
+
+
+def main() -> None:
+    bench.report("kill -9 to rerun, a relay on the same host", rerun_seconds(True), "s")
+    bench.report("kill -9 to rerun, by the 15 s lease", rerun_seconds(False), "s")
+    bench.compare(
+        "recover 100,000 orphaned runs", recovery_rate, drain=lambda: drain_plain(on_coroutine)
+    )
+    bench.compare(
+        "jobs that insert a row through run.db",
+        lambda: drain_plain(write_row, 2 * WRITES),
+        bare_SQLAlchemy=bare_write_rate,
+    )

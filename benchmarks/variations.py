@@ -1,0 +1,138 @@
+"""Every feature through every interface, then the drain with one condition varied at a time."""
+
+import asyncio
+import os
+import time
+from urllib.parse import urlsplit
+
+from benchmarks import bench, workload
+from benchmarks.draining import drain_plain
+from benchmarks.workload import SCHEMA, TEXT, ledger, on_coroutine, on_thread
+from tests.chaos.proxy import Proxy
+
+SIZES = {"100 B": (80, 50_000), "10 kB": (10_000, 5000), "1 MB": (1_000_000, 200)}
+
+
+def text_of(size: int) -> str:
+    """Text that does not compress."""
+    return os.urandom(size // 2).hex()
+
+
+def drain_of(requests, count: int, **options) -> float:
+    bench.reset()
+    bench.fill(requests)
+    return bench.drain(count, **options)
+
+
+def vary_sizes() -> None:
+    for name, (size, count) in SIZES.items():
+        bench.reset()
+        requests = bench.plain(on_coroutine, count, text_of(size))
+        at_once = min(1000, 20_000_000 // size)
+        began = time.perf_counter()
+        bench.fill(requests, at_once)
+        bench.report(f"submit_many, arguments of {name}", count / (time.perf_counter() - began))
+        bench.report(f"drain, arguments of {name}", bench.drain(count))
+        bench.report("  the relay's peak memory", bench.drain.megabytes, "MB")
+
+
+def vary_conditions() -> None:
+    for count in (1000, 100_000):
+        bench.report(f"drain, a backlog of {count:,}", drain_plain(on_coroutine, count))
+    for task, seconds, count in [
+        (workload.wait, 0.01, 40_000),
+        (workload.block, 0.01, 6000),
+        (workload.wait, 1, 768),
+        (workload.block, 1, 96),
+    ]:
+        rate = drain_of((task.request(seconds) for _ in range(count)), count)
+        kind = "coroutines" if task is workload.wait else "threads"
+        bench.report(f"drain, {kind} that take {seconds} s", rate)
+    queues = [on_coroutine.using(queue=f"queue-{n}") for n in range(100)]
+    spread = (queues[n % 100].request(n, TEXT) for n in range(100_000))
+    bench.report("drain, 100 queues", drain_of(spread, 100_000))
+    ranked = [on_coroutine.using(priority=n) for n in range(100)]
+    spread = (ranked[n % 100].request(n, TEXT) for n in range(100_000))
+    bench.report("drain, 100 priorities", drain_of(spread, 100_000))
+    bench.report("drain, 4 relays", drain_of(bench.plain(on_coroutine, 200_000), 200_000, relays=4))
+    with Proxy(urlsplit(bench.url()).port) as proxy:
+        proxy.latency = 0.0005
+        env = os.environ | {"JOBLEDGER_URL": proxy.reroute(bench.url())}
+        rate = drain_of(bench.plain(on_coroutine, 100_000), 100_000, env=env)
+        bench.report("drain, 1 ms added to each round trip", rate)
+
+
+def drain_features() -> None:
+    for name, task, count in [
+        ("threads", on_thread, 100_000),
+        ("child processes", workload.in_child, 10_000),
+        ("global_concurrency=200", workload.limited, 30_000),
+        ("run.db", workload.write_row, 3000),
+        ("run.async_db", workload.awrite_row, 3000),
+        ("run.step", workload.take_step, 3000),
+        ("timers", on_coroutine.using(delay=0.001), 50_000),
+    ]:
+        bench.report(f"drain, {name}", drain_plain(task, count))
+    bench.report("run.aemit", 5000 * drain_of([workload.emit_chunks.request(5000, TEXT)], 1))
+
+
+def per_second(count: int, one) -> float:
+    """`one` takes a number, and may return an awaitable."""
+
+    async def loop() -> float:
+        for n in range(-5, count):
+            if n == 0:
+                began = time.perf_counter()
+            if asyncio.iscoroutine(pending := one(n + 6)):
+                await pending
+        return count / (time.perf_counter() - began)
+
+    return asyncio.run(loop())
+
+
+def call_features() -> None:
+    def call(function: str):
+        return lambda n: bench.sql(f"select {SCHEMA}.{function}", n)
+
+    def submits(in_sql: str, options):
+        return (
+            lambda n: on_coroutine.using(**options(n)).submit(n, TEXT),
+            lambda n: on_coroutine.using(**options(n)).asubmit(n, TEXT),
+            call(f"submit('on_coroutine', '{{}}', {in_sql})"),
+        )
+
+    features = {
+        "submit": submits("priority => 0 * %s", lambda n: {}),
+        "submit with a key": submits("key => %s::text", lambda n: {"key": f"{n}"}),
+        "submit with an event ID": submits("event_id => %s::text", lambda n: {"event_id": f"{n}"}),
+        "submit with reject": submits(
+            "key => %s::text, on_busy => 'reject'", lambda n: {"key": f"{n}", "on_busy": "reject"}
+        ),
+        "publish": (
+            lambda n: ledger.publish("order.paid", n),
+            lambda n: ledger.apublish("order.paid", n),
+            call("publish('order.paid', %s::text)"),
+        ),
+        "snapshot": (
+            lambda n: ledger.job(n).snapshot(),
+            lambda n: ledger.job(n).asnapshot(),
+            lambda n: bench.sql(f"select * from {SCHEMA}.jobs where id = %s", n),
+        ),
+        "cancel": (
+            lambda n: ledger.job(n).cancel(),
+            lambda n: ledger.job(n).acancel(),
+            call("cancel(%s)"),
+        ),
+    }
+    for feature, ways in features.items():
+        for interface, one in zip(("sync", "async", "SQL"), ways, strict=True):
+            bench.reset()
+            bench.fill(bench.plain(on_coroutine, 1000))
+            bench.report(f"{feature}, {interface}", per_second(500, one))
+
+
+def main() -> None:
+    vary_sizes()
+    vary_conditions()
+    drain_features()
+    call_features()
