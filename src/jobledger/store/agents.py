@@ -35,7 +35,6 @@ Reason = IgnoredReason | RejectReason | None
 Ruling = tuple[VerdictKind, Reason]
 
 _OPENING = json.dumps(session_fields(Observation()))
-_NOTES: dict[Input, str] = {Command.DISAGREE: "its agent's heartbeats no longer listed it"}
 
 
 class AgentEnded(RunReplaced):
@@ -56,6 +55,7 @@ class AgentClaim(NamedTuple):
     args: str
     key: str | None
     wake: str | None
+    accepted: float
     bytes_so_far: int
 
 
@@ -89,7 +89,7 @@ def living_lease(incarnation: str, heard: Heard) -> float:
         raise JobNotFound(f"there is no agent {incarnation}; POST /incarnations opens one")
     if heard.ended_by:
         raise AgentEnded(
-            f"incarnation {incarnation} has ended ({heard.ended_by}); stop its runs and open another"
+            f"incarnation {incarnation} has ended ({heard.ended_by}); stop its runs, open another"
         )
     return heard.lease
 
@@ -116,13 +116,13 @@ def tell_runs(incarnation: str, inputs: Mapping[tuple[int, int], Input]) -> Oper
         given = inputs.get((job.job_id, job.sequence or 0))
         if given is None or job.situation.incarnation != incarnation:
             return None
-        return given, _NOTES.get(given, "")
+        return given, "its agent's heartbeats left it out" if given is Command.DISAGREE else ""
 
     yield from decide([job_id for job_id, _ in inputs], choose, by_run=True)
 
 
 def time_out_runs() -> Operation[None]:
-    overdue = {job_id: generation for job_id, generation in (yield call("find_overdue_runs", 2000))}
+    overdue = {row[0]: row[1] for row in (yield call("find_overdue_runs", 2000))}
 
     def choose(job: Loaded) -> tuple[Input, str] | None:
         session = job.situation.session

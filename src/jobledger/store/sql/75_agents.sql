@@ -42,7 +42,7 @@ begin
         )
         select max(c.sequence) + 1, json_agg(json_build_array(
             c.job_id, c.sequence, c.lane, c.rank, c.generation, coalesce(c.setbacks[1], 0) + 1,
-            c.args, c.key, c.wake, c.bytes_so_far) order by c.sequence)
+            c.args, c.key, c.wake, c.accepted, c.bytes_so_far) order by c.sequence)
         into next_sequence, runs from claimed c;
     end if;
     if just_heard or runs is not null then

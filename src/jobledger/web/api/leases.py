@@ -97,7 +97,7 @@ class Leases:
 
     async def judge(self) -> None:
         """One look for silent agents. It runs on the loop that takes requests, so whatever keeps
-        heartbeats out (a stall, a freeze, an outage) leaves a gap, after which the count restarts."""
+        heartbeats out (a stall, a freeze, an outage) leaves a gap that restarts the count."""
         shortest = min([DEFAULT_LEASE, *(spec.lease for spec in self._catalog.external.values())])
         tick, slack = min(shortest / 6, 0.5), min(shortest / 3, 2.0)
         await asyncio.sleep(tick)
