@@ -1,6 +1,5 @@
 """Checks of names, counts and durations. They run before any SQL, which could abort a caller."""
 
-import math
 from datetime import timedelta
 from typing import Any
 
@@ -40,7 +39,7 @@ def check_count(what: str, value: Any, least: int = 1, most: int = MAX_COUNT) ->
 
 def check_seconds(what: str, value: Any, positive: bool = False) -> float:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or math.isnan(seconds):
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise InvalidRequest(f"{what} must be seconds or a timedelta, not {value!r}")
     if not 0 <= seconds <= MAX_SECONDS or (positive and seconds == 0):
         least = "above 0" if positive else "0 or more"

@@ -3,7 +3,7 @@
 import enum
 import threading
 from collections.abc import Iterable, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Any, Generic, Literal, TypedDict, TypeVar
 
@@ -69,7 +69,10 @@ class Request(Generic[R]):
 def _check_run_at(what: str, value: Any) -> str:
     if not isinstance(value, datetime) or value.utcoffset() is None:
         raise InvalidRequest(f"{what} must be a datetime with a time zone, not {value!r}")
-    return value.isoformat()
+    if not 1000 <= value.year < 9000:
+        raise InvalidRequest(f"{what} must be between the years 1000 and 9000, not {value!r}")
+    # Python allows offsets that Postgres does not.
+    return value.astimezone(UTC).isoformat()
 
 
 _CHECKS: dict[str, Any] = {
@@ -132,7 +135,7 @@ def encode_requests(requests: Sequence[Request[Any]], **inherited: Any) -> tuple
 
 def submit(catalog: Catalog, requests: Sequence[Request[R]], tx: Any) -> list[Job[R]]:
     if tx is UNSET:
-        run = _own_run(catalog)
+        run = own_run(catalog)
         tx = run.db if run else None
     if catalog.undeclared_bounds:
         catalog.database.run(catalog.declare_bounds())
@@ -141,7 +144,7 @@ def submit(catalog: Catalog, requests: Sequence[Request[R]], tx: Any) -> list[Jo
 
 async def asubmit(catalog: Catalog, requests: Sequence[Request[R]], tx: Any) -> list[Job[R]]:
     if tx is UNSET:
-        if run := _own_run(catalog):
+        if run := own_run(catalog):
             # Submits that are gathered take turns on the run's one connection.
             async with run.transaction(is_async=True).turn:
                 return await asubmit(catalog, requests, run.async_db)
@@ -151,7 +154,7 @@ async def asubmit(catalog: Catalog, requests: Sequence[Request[R]], tx: Any) -> 
     return await catalog.database.arun(_accept(catalog, requests, tx is not None), tx)
 
 
-def _own_run(catalog: Catalog) -> Run | None:
+def own_run(catalog: Catalog) -> Run | None:
     """The run whose transaction a submit with no `tx` joins."""
     run = running.get()
     if run is not None and run.station.catalog is catalog:

@@ -1,14 +1,24 @@
 """Arguments and results as JSON, following a function's annotations."""
 
+import dataclasses
 import inspect
+import re
 import typing
 from collections.abc import Callable
+from datetime import datetime
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple, NotRequired, cast
 
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PydanticUndefinedAnnotation,
+    PydanticUserError,
+    TypeAdapter,
+    ValidationError,
+)
 from pydantic_core import PydanticSerializationError, from_json, to_json
-from typing_extensions import TypedDict
+from typing_extensions import TypeAliasType, TypedDict
 
 from jobledger.errors import InvalidRequest
 
@@ -16,6 +26,8 @@ from jobledger.errors import InvalidRequest
 _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 # Types whose JSON is always exact.
 _PLAIN = (int, str, bool, int | None, str | None, bool | None, type(None), list[int], list[str])
+# A longer integer can be written but not read.
+_MOST_DIGITS = 4300
 
 
 class Limits(NamedTuple):
@@ -56,7 +68,7 @@ class Limits(NamedTuple):
 def explain(error: Exception) -> str:
     """A validation error's causes, without the values, which may be secret."""
     if not isinstance(error, ValidationError):
-        return str(error)
+        return re.sub(r"input_value=.*, (?=input_type=)", "", str(error), flags=re.S)
     causes = error.errors(include_input=False, include_url=False)[:5]
     return "; ".join(f"{'.'.join(map(str, c['loc'])) or 'value'}: {c['msg']}" for c in causes)
 
@@ -68,27 +80,31 @@ class Codec:
         self.what, self.limits = what, limits
         self._plain = plain or annotation in _PLAIN
         try:
-            try:
-                adapter: TypeAdapter[Any] = TypeAdapter(annotation, config=_CONFIG)
-            except PydanticUserError as error:
-                if error.code != "type-adapter-config-unused":
-                    raise
-                adapter = TypeAdapter(annotation)
-        except PydanticUserError as error:
+            # Behind an alias, a dataclass or a TypedDict takes these settings too.
+            alias = cast(Any, TypeAliasType)("Value", annotation)
+            adapter: TypeAdapter[Any] = TypeAdapter(alias, config=_CONFIG)
+            adapter.rebuild()
+        except (PydanticUserError, PydanticUndefinedAnnotation) as error:
             raise InvalidRequest(
                 f"{what} cannot be stored as JSON: {error.message.splitlines()[0]}"
             ) from None
         self._validator, self._serializer = adapter.validator, adapter.serializer
+        self._has_sets = bool(re.search("'type': '(frozen)?set'", repr(adapter.core_schema)))
 
     def encode(self, value: Any, exact: bool = False) -> str:
         """With `exact`, refuse a value of another type, or one that would not come back equal."""
         try:
             value = self._validator.validate_python(value, strict=exact or None)
             if self._plain:
-                return self.limits.check(self.what, self._serializer.to_json(value))
+                text = self.limits.check(self.what, self._serializer.to_json(value))
+                if len(text) > _MOST_DIGITS:
+                    self.decode(text)
+                return text
             encoded = self._serializer.to_json(
                 value, by_alias=True, round_trip=True, warnings="error"
             )
+            if exact and self._has_sets:
+                encoded = to_json(_sort_sets(from_json(encoded), value))
             text = self.limits.check(self.what, encoded)
             if "null" in text or "NaN" in text or "Infinity" in text:
                 self._check_finite(value)
@@ -114,19 +130,55 @@ class Codec:
             from_json(encoded, allow_inf_nan=False)
         except ValueError:
             raise InvalidRequest(
-                f"{self.what} holds NaN or an infinity, which JSON lacks; use None or a Decimal"
+                f"{self.what} holds NaN or an infinity, which JSON lacks; use None or a string"
             ) from None
 
     def _check_round_trip(self, value: Any, text: str) -> None:
         back = self.decode(text)
         if back == value:
             return
-        before, after = (self._serializer.to_python(v, warnings=False) for v in (value, back))
-        if changed := [name for name in before if before[name] != after.get(name)]:
+        if changed := [name for name in value if not _same(value[name], back.get(name))]:
             raise InvalidRequest(
                 f"{self.what} would not come back from JSON as it went in: {changed[0]} changes. "
                 "Annotate it with its full type, or pass only dict, list, str, numbers and None"
             )
+
+
+def _same(sent: Any, back: Any) -> bool:
+    """Equality, less the cases in which Python denies it to a faithful copy."""
+    if sent == back:
+        return True
+    if isinstance(sent, datetime) and isinstance(back, datetime):
+        # A time in the hour that a clock repeats equals no time in another zone.
+        return sent.isoformat() == back.isoformat()
+    if isinstance(sent, dict) and isinstance(back, dict):
+        return sent.keys() == back.keys() and all(_same(sent[key], back[key]) for key in sent)
+    if type(sent) is not type(back):
+        return False
+    if isinstance(sent, list | tuple):
+        return len(sent) == len(back) and all(map(_same, sent, back))
+    return _fields(sent) is not sent and _same(_fields(sent), _fields(back))
+
+
+def _fields(value: Any) -> Any:
+    """A model or a dataclass as a dict, and anything else as it is."""
+    if isinstance(value, BaseModel):
+        return value.__dict__ | (value.model_extra or {})
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value
+
+
+def _sort_sets(data: Any, shape: Any) -> Any:
+    """A set's order differs between processes, and a replay must look like its original."""
+    shape = _fields(shape)
+    if isinstance(data, list) and isinstance(shape, set | frozenset):
+        return sorted(data, key=to_json)
+    if isinstance(data, list) and isinstance(shape, list | tuple) and len(data) == len(shape):
+        return list(map(_sort_sets, data, shape))
+    if isinstance(data, dict) and isinstance(shape, dict) and len(data) == len(shape):
+        return dict(zip(data, map(_sort_sets, data.values(), shape.values()), strict=True))
+    return data
 
 
 class Signature:

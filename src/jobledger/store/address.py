@@ -3,14 +3,16 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import psycopg
+from psycopg import pq
 from psycopg.conninfo import conninfo_to_dict
 
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
+from jobledger.store import embedded
 
 if TYPE_CHECKING:
     from sqlalchemy import URL, Engine
@@ -24,7 +26,11 @@ _DEFAULTS = {
     "keepalives_interval": "5",
     "keepalives_count": "3",
 }
-_EXPECTED = "postgresql://user:password@host/database or embedded:DIRECTORY"
+# It never quotes the URL, which may hold a password.
+_INVALID = (
+    "the database URL is not valid; expected postgresql://user:password@host:port/database, with "
+    "any @, / or % in the password written as %40, %2F or %25, or embedded:DIRECTORY"
+)
 
 
 class Address:
@@ -42,14 +48,8 @@ class Address:
             if not (directory := source.removeprefix("embedded:")):
                 raise InvalidRequest("embedded: needs a directory, as in embedded:./data")
             self.embedded = Path(directory).expanduser().resolve()
-            source = self.revive()
+            source = embedded.connect_url(self.embedded)
         self.settings = _DEFAULTS | _settings(source) | {"client_encoding": "utf8"}
-
-    def revive(self) -> str:
-        """Start or join the embedded server."""
-        from jobledger.store.embedded import connect_url
-
-        return connect_url(self.embedded) if self.embedded else ""
 
     def options(self, tag: str, **more: Any) -> dict[str, Any]:
         """Keywords for psycopg's `connect`. Recovery finds a dead relay's backends by the tag."""
@@ -62,7 +62,7 @@ class Address:
             yield
         except psycopg.OperationalError as error:
             if self.embedded:
-                self.revive()
+                embedded.revive(self.embedded)
             raise DatabaseUnavailable(f"cannot connect to the database: {error}") from None
 
 
@@ -71,26 +71,59 @@ def _settings(source: Any) -> dict[str, Any]:
         return source
     if isinstance(source, str):
         return _parse(source)
-    if hasattr(source, "render_as_string"):
-        return _parse(source.render_as_string(hide_password=False))
-    if not hasattr(source, "dialect"):
+    if hasattr(source, "translate_connect_args"):
+        return _from_sqlalchemy_url(source)
+    if not hasattr(source, "url") or not hasattr(source, "pool"):
         raise InvalidRequest(f"expected a URL or an engine, not a {type(source).__name__}")
-    if source.dialect.name != "postgresql":
-        raise InvalidRequest(f"the engine is for {source.dialect.name}; jobledger needs PostgreSQL")
-    if not source.dialect.is_async and source.dialect.driver in ("psycopg", "psycopg2"):
-        # A live connection also knows what came from connect_args or a creator.
-        with source.connect() as connection:
-            driver = connection.connection.driver_connection
-            found = _parse(driver.info.dsn if source.driver == "psycopg" else driver.dsn)
+    named = _from_sqlalchemy_url(source.url)
+    if source.dialect.is_async or source.driver not in ("psycopg", "psycopg2"):
+        return named
+    found = _from_live_connection(source)
+    # The driver reports the one address that it reached, which a failover would leave behind.
+    if found.get("host"):
+        found.pop("hostaddr", None)
+    several = "," in named.get("host", "")
+    return named | found | {key: named.get(key) for key in ("host", "port") if several}
+
+
+def _from_sqlalchemy_url(url: "URL") -> dict[str, Any]:
+    from sqlalchemy.dialects.postgresql import psycopg2
+
+    if (backend := url.get_backend_name()) not in ("postgresql", "postgres"):
+        raise InvalidRequest(f"the database is {backend}; jobledger needs PostgreSQL")
+    dialect: Any = psycopg2.dialect
+    _, given = dialect().create_connect_args(url)
+    # Other drivers' own options mean nothing to libpq.
+    known = {option.keyword.decode() for option in pq.Conninfo.get_defaults()}
+    given = {"sslmode" if name == "ssl" else name: value for name, value in given.items()}
+    return {name: str(value) for name, value in given.items() if name in known}
+
+
+def _from_live_connection(engine: "Engine") -> dict[str, Any]:
+    """It also knows what came from `connect_args` or a `creator`."""
+    # From a pool of its own: the caller may hold the engine's last connection.
+    pool = engine.pool.recreate()
+    try:
+        with closing(pool.connect()) as connection:
+            driver: Any = connection.driver_connection
+            found = _parse(driver.info.dsn if engine.driver == "psycopg" else driver.dsn)
             return found | {"password": driver.info.password}
-    return _settings(source.url)
+    except engine.dialect.loaded_dbapi.OperationalError as error:
+        raise DatabaseUnavailable(f"cannot connect to the database: {error}") from None
+    finally:
+        pool.dispose()
 
 
 def _parse(url: str) -> dict[str, Any]:
     url = re.sub(r"^postgres(ql)?\+\w+:", "postgresql:", url)
     url = re.sub(r"([?&])ssl=", r"\1sslmode=", url)  # asyncpg's name for it
     try:
-        return dict(conninfo_to_dict(url))
-    except psycopg.ProgrammingError:
-        # The parser's own message would quote the URL, password and all.
-        raise InvalidRequest(f"the database URL is not valid; expected {_EXPECTED}") from None
+        settings: dict[str, Any] = conninfo_to_dict(url)
+    except (psycopg.ProgrammingError, UnicodeError):
+        raise InvalidRequest(_INVALID) from None
+    # A bare @ or / in a password makes a host or a port of its rest, which errors would then quote.
+    if re.match(r"\w+://[^?@/]*[@/][^?@]*@", url) or not re.fullmatch(
+        r"[\d,]*", settings.get("port", "") + settings.get("connect_timeout", "")
+    ):
+        raise InvalidRequest(_INVALID)
+    return settings

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import psycopg
@@ -29,7 +30,7 @@ def run(operation: Operation[T], tx: Any, schema: str) -> T:
     execute: Callable[[Any, str, Query], Rows]
     match _kind(type(tx)):  # type: ignore[arg-type]
         case "session":
-            execute, tx = _on_sqlalchemy, tx.connection()
+            execute, tx = _on_sqlalchemy, _connection_of(tx)
         case "connection":
             execute = _on_sqlalchemy
         case "psycopg":
@@ -68,6 +69,16 @@ def _kind(tx_type: type) -> str:
         f"tx cannot be a {tx_type.__module__}.{tx_type.__name__}; pass a SQLAlchemy session or "
         "connection, a psycopg connection, or Django's connection"
     )
+
+
+def _connection_of(session: Any) -> Any:
+    try:
+        return session.connection()
+    except import_module("sqlalchemy.exc").UnboundExecutionError:
+        raise InvalidRequest(
+            "tx is a session with no single bind; pass its connection to the ledger's database, "
+            "as in tx=session.connection(bind_arguments={'mapper': Order})"
+        ) from None
 
 
 def _refuse_autocommit(fix: str) -> InvalidRequest:

@@ -8,9 +8,10 @@ import weakref
 from queue import SimpleQueue
 from typing import Any
 
-from jobledger.errors import InvalidRequest, SchemaError
+from jobledger.errors import DatabaseUnavailable, InvalidRequest, SchemaError
 from jobledger.store import callers
 from jobledger.store.address import Address, Source
+from jobledger.store.idle_lines import IdleLines
 from jobledger.store.line import AsyncLine, Line
 from jobledger.store.query import Operation, T, call, rows_of
 from jobledger.store.waker import Waker
@@ -30,19 +31,23 @@ class Database:
         self.pooled = False
         self._source = source
         self._address: Address | None = None
-        self._start_pools()
+        self._idle: IdleLines[Line] = IdleLines()
+        self._idle_async: IdleLines[AsyncLine] = IdleLines()
+        weakref.finalize(self, self._idle.close)
+        weakref.finalize(self, self._idle_async.close)
+        self._begin_in_process()
         _databases.add(self)
 
-    def _start_pools(self) -> None:
+    def _begin_in_process(self) -> None:
+        """A forked child starts afresh: the threads that held these are not in it."""
         self._lock = threading.RLock()
-        self._idle: list[Line] = []
-        self._idle_async: list[AsyncLine] = []
+        self._idle.disown()
+        self._idle_async.disown()
         # A semaphore, at a tenth of the cost of threading's.
         self._room: SimpleQueue[None] = SimpleQueue()
         for _ in range(POOL_SIZE):
             self._room.put(None)
-        self._room_async: weakref.WeakKeyDictionary[Any, asyncio.Semaphore]
-        self._room_async = weakref.WeakKeyDictionary()
+        self._room_async: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self.waker = Waker(self.line)
 
     def configure(self, source: "Source | dict[str, Any]") -> None:
@@ -53,9 +58,13 @@ class Database:
     def close(self) -> None:
         """Close idle connections. The next call opens new ones."""
         self.waker.close()
-        for line in self._idle + self._idle_async:
-            line.close()
-        self._start_pools()
+        self.waker = Waker(self.line)
+        self._close_idle()
+
+    def _close_idle(self) -> None:
+        """Also after a failure: connections that idled beside a dead one may be half open too."""
+        self._idle.close()
+        self._idle_async.close()
 
     @property
     def address(self) -> Address:
@@ -105,7 +114,7 @@ class Database:
             )
         self.pooled, self.ledger_id = line.pooled, ledger_id
 
-    def run(self, operation: Operation[T], tx: Any = None) -> T:
+    def run(self, operation: Operation[T], tx: Any = None, timeout: float = 60) -> T:
         """Run the operation in the caller's transaction, or else on a connection of our own."""
         if not self.ledger_id:
             self.check()
@@ -114,15 +123,19 @@ class Database:
         room = self._room
         room.get()
         try:
-            line = self._take(self._idle) or self.line()
+            line = self._idle.take() or self.line()
+            line.timeout = timeout
             try:
                 return line.run(operation)
+            except DatabaseUnavailable:
+                self._close_idle()
+                raise
             finally:
                 self._give_back(self._idle, line)
         finally:
             room.put(None)
 
-    async def arun(self, operation: Operation[T], tx: Any = None) -> T:
+    async def arun(self, operation: Operation[T], tx: Any = None, timeout: float = 60) -> T:
         if not self.ledger_id:
             await asyncio.to_thread(self.check)
         if tx is not None:
@@ -130,24 +143,23 @@ class Database:
         loop = asyncio.get_running_loop()
         room = self._room_async.get(loop)
         if room is None:
+            for closed in [old for old in self._room_async.copy() if old.is_closed()]:
+                self._room_async.pop(closed, None)
             room = self._room_async[loop] = asyncio.Semaphore(POOL_SIZE)
         async with room:
-            line = self._take(self._idle_async) or self.async_line()
+            line = self._idle_async.take() or self.async_line()
+            line.timeout = timeout
             try:
                 return await line.run(operation)
+            except DatabaseUnavailable:
+                self._close_idle()
+                raise
             finally:
                 self._give_back(self._idle_async, line)
 
-    @staticmethod
-    def _take(idle: list[T]) -> T | None:
-        try:
-            return idle.pop()
-        except IndexError:
-            return None
-
-    def _give_back(self, idle: list[Any], line: Line | AsyncLine) -> None:
+    def _give_back(self, idle: IdleLines[Any], line: Line | AsyncLine) -> None:
         if line.address is self._address:
-            idle.append(line)
+            idle.keep(line)
         else:
             line.close()
 
@@ -155,10 +167,9 @@ class Database:
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 
 
-def _forget_connections() -> None:
-    # They are the parent's. psycopg does not close a connection that another process opened.
+def _after_fork() -> None:
     for database in _databases:
-        database._start_pools()
+        database._begin_in_process()
 
 
-os.register_at_fork(after_in_child=_forget_connections)
+os.register_at_fork(after_in_child=_after_fork)

@@ -39,6 +39,13 @@ def connect_url(directory: Path) -> str:
     return server.url
 
 
+def revive(directory: Path) -> None:
+    """Bring back a server that has died, unless this process has left it, as it does at exit."""
+    with _changing:
+        if directory in _memberships:
+            connect_url(directory)
+
+
 def leave(directory: Path) -> None:
     """Stop using the server in this folder, and stop it if no other process uses it.
 

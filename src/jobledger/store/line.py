@@ -4,6 +4,7 @@ Each statement is its own READ COMMITTED transaction and leaves no session state
 transaction-mode pooler may stand in between.
 """
 
+import os
 import time
 from collections.abc import Callable
 from functools import lru_cache
@@ -46,6 +47,13 @@ class _Line(Generic[C]):
             watchdog.deadlines.pop(self._connection, None)
             self._connection.pgconn.finish()
             self._connection = self._cursor = None
+
+    def disown(self) -> None:
+        """Close a forked child's copy, without a goodbye that would end the parent's session."""
+        if self._connection is not None and not self._connection.closed:
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._connection.fileno())
+        self.close()
 
     def _options(self) -> dict[str, Any]:
         self.close()

@@ -14,7 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from jobledger.errors import SchemaError
 from jobledger.store.address import Address
 from jobledger.store.database import REVISION
-from jobledger.store.routines import install_routines
+from jobledger.store.routines import install_routines, routine_names
 
 VERSION_TABLE = "jobledger_version"
 
@@ -43,7 +43,9 @@ def migrate(address: Address, schema: str) -> None:
         with engine_for(address).begin() as connection:
             upgrade(connection, schema)
     except DBAPIError as error:
-        raise SchemaError(f"cannot migrate schema {schema!r}: {error.orig}") from None
+        # The later lines quote the whole script.
+        cause = str(error.orig).partition("\n")[0]
+        raise SchemaError(f"cannot migrate schema {schema!r}: {cause}") from None
 
 
 def upgrade(connection: Connection, schema: str) -> None:
@@ -76,8 +78,26 @@ def migrating(connection: Connection, schema: str) -> Iterator[None]:
     # CREATE SCHEMA IF NOT EXISTS would need a right that the schema's owner may lack.
     if not connection.scalar(text("select true from pg_namespace where nspname = :schema"), named):
         connection.exec_driver_sql(f'create schema "{schema}"')
+    _refuse_clashes(connection, schema)
     set_path = text("select set_config('search_path', :path, true)")
     before = connection.scalar(text("select current_setting('search_path')"))
     connection.execute(set_path, {"path": f'"{schema}"'})
     yield
     connection.execute(set_path, {"path": before})
+
+
+def _refuse_clashes(connection: Connection, schema: str) -> None:
+    """The first install would replace or drop whatever in the schema has one of our names."""
+    taken = connection.scalars(
+        text("""
+            select name::text from pg_namespace n, lateral (
+                select typname as name from pg_type where typnamespace = n.oid
+                union select proname from pg_proc where pronamespace = n.oid) named
+            where nspname = :schema"""),
+        {"schema": schema},
+    ).all()
+    if VERSION_TABLE not in taken and (clashes := set(taken) & set(routine_names())):
+        raise SchemaError(
+            f"schema {schema!r} already has {', '.join(sorted(clashes))}, which the ledger would "
+            "replace; give the ledger a schema of its own"
+        )

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +45,19 @@ _SITUATIONS = {
 }
 
 
-def install_routines(connection: Connection, schema: str) -> None:
+def routine_names() -> list[str]:
+    """The functions, views and types that an install replaces."""
+    return re.findall(r"^create (?:or replace )?(?:function|view|type) (\w+)", _source(), re.M)
+
+
+@cache
+def _source() -> str:
     files = sorted((Path(__file__).parent / "sql").glob("*.sql"))
-    source = "\n".join([*_generated(), *(file.read_text("utf-8") for file in files)])
+    return "\n".join([*_generated(), *(file.read_text("utf-8") for file in files)])
+
+
+def install_routines(connection: Connection, schema: str) -> None:
+    source = _source()
     entries = set(
         re.findall(r"create or replace function (\w+)\((?:(?!\$\$).)*@entry", source, re.S)
     )

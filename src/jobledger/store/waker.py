@@ -59,14 +59,15 @@ class Waker:
         if not self._wanted.is_set():
             self._wanted.set()
             if self._running.acquire(blocking=False):
-                threading.Thread(target=self._work, name="jobledger-waker", daemon=True).start()
+                with suppress(RuntimeError):  # No thread starts once the interpreter is exiting.
+                    threading.Thread(target=self._work, name="jobledger-waker", daemon=True).start()
 
     def close(self) -> None:
         self._closed = True
         self._wanted.set()
 
     def _work(self) -> None:
-        line = self._open_line()
+        line: Line | None = None
         watched: dict[str, float] = {}
         try:
             while (watched or self._wanted.wait(_IDLE_EXIT)) and not self._closed:
@@ -76,6 +77,7 @@ class Waker:
                     watched.setdefault(self._transactions.popleft(), began + _PATIENCE)
                 still_open = []
                 with suppress(LedgerError):
+                    line = line or self._open_line()
                     if self._now:
                         self._now = False
                         line.run(value_of(call("wake_relays")))
@@ -84,6 +86,7 @@ class Waker:
                 watched = {xid: watched[xid] for xid in still_open if watched[xid] > began}
                 time.sleep(max(0.0, began + _SPACING - time.monotonic()))
         finally:
-            line.close()
+            if line is not None:
+                line.close()
             self._running.release()
             self._wanted.clear()

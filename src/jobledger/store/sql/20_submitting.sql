@@ -277,7 +277,8 @@ create or replace function check_value(value text) returns text language plpgsql
 begin
     if octet_length(value) > 4194304 then
         perform refuse('the value is over 4 MiB; store it elsewhere and pass a reference');
-    elsif octet_length(value) > 128 and jsonb_path_exists(
+    -- The cast also refuses an escaped NUL or lone surrogate, which json lets through.
+    elsif (octet_length(value) > 128 or strpos(value, e'\\u') > 0) and jsonb_path_exists(
         value::jsonb, 'strict $.**{64} ? (@.type() == "object" || @.type() == "array")')
     then
         perform refuse('the value is nested more than 64 levels deep; flatten it');
@@ -326,8 +327,10 @@ begin
         perform refuse('on_busy needs a key: pass key => ...');
     elsif delay is not null and run_at is not null then
         perform refuse('pass delay or run_at, not both');
-    elsif delay < interval '0' or not isfinite(run_at) then
-        perform refuse('delay must not be negative, and run_at must be finite');
+    elsif delay not between interval '0' and interval '1000 years'
+        or run_at not between '1000-01-01Z' and '9000-01-01Z'
+    then
+        perform refuse('delay must be 0 to 1,000 years, and run_at between the years 1000 and 9000');
     elsif priority = -2147483648 then
         perform refuse('priority must be from -2147483647 to 2147483647');
     elsif num_nonnulls(key, event_id, delay, run_at, wake, nullif(priority, 0)) = 0 then
@@ -341,12 +344,13 @@ begin
         args::json));
 end $$;
 
--- Takes json and jsonb as well as a literal.
+-- Takes json and jsonb as well as a literal. It has only the caller's rights, because the cast to
+-- text may be the caller's own function.
 create or replace function submit(
     task text, args anyelement, key text default null, event_id text default null,
     queue text default null, priority integer default 0, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null
-) returns bigint language plpgsql @entry as $$
+) returns bigint language plpgsql set search_path from current as $$
 begin
     return submit(task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake);
 end $$;

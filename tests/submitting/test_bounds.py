@@ -1,0 +1,71 @@
+import threading
+
+import psycopg
+import pytest
+
+from jobledger import QueueFull
+from tests.waiting import wait_until
+
+
+def fill(submit):
+    """How many submits the queue takes before it is full."""
+    for accepted in range(1000):
+        try:
+            submit(accepted)
+        except QueueFull:
+            return accepted
+    raise AssertionError("the queue never filled")
+
+
+def test_the_bound_is_exact_for_submits_that_do_not_overlap(ledger, add, connect):
+    ledger.queue("default", max_pending=100)
+    connections = [connect() for _ in range(3)]
+
+    def submit(n):
+        with (tx := connections[n % 3]).transaction():
+            add.using(tx=tx, delay=n % 2 * 60, key=f"k{n % 5}" if n % 7 else None).submit(n)
+
+    assert fill(submit) == 100
+
+
+def test_a_full_queue_refuses_all_of_a_submit_and_nothing_else(ledger, add, stored, connect, sql):
+    first = add.using(event_id="e").submit(0)
+    ledger.queue("default", max_pending=2)
+    with connect() as tx:
+        with pytest.raises(QueueFull, match="'default'"):
+            ledger.submit_many([add.using(event_id="f").request(1), add.request(2)], tx=tx)
+        add.using(tx=tx, event_id="f").submit(3)
+        add.using(tx=tx, queue="other").submit(4)
+        assert add.using(tx=tx, event_id="e").submit(0) == first
+    with pytest.raises(psycopg.errors.ConfigurationLimitExceeded):
+        sql("select submit('add', queue => 'default')")
+    assert stored() == [{"a": 0}, {"a": 3}, {"a": 4}]
+    sql("select bound_queue('default', null)")
+    assert add.submit(5)
+
+
+def test_running_and_retrying_jobs_count_and_settled_ones_do_not(ledger):
+    ledger.queue("default", max_pending=2)
+    go = threading.Event()
+
+    @ledger.task(backoff=3600)
+    def work(fails: bool):
+        if fails:
+            raise ValueError
+        go.wait(30)
+
+    running, retrying = work.submit(False), work.submit(True)
+    with ledger.relay():
+        wait_until(lambda: retrying.snapshot().failures and running.snapshot().generation)
+        assert fill(lambda _: work.submit(False)) == 0
+        go.set()
+        running.result(20)
+        assert fill(lambda _: work.using(delay=60).submit(False)) == 1
+
+
+def test_open_transactions_can_overshoot_by_what_they_hold_and_a_twentieth(ledger, add, connect):
+    ledger.queue("default", max_pending=100)
+    with connect() as tx:
+        ledger.submit_many([add.request(n) for n in range(100)], tx=tx)
+        add.submit(0)
+    assert fill(add.submit) <= 100 / 20
