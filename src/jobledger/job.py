@@ -3,22 +3,38 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
 from datetime import datetime
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from pydantic_core import from_json
 
-from jobledger.checks import Duration, check_seconds, check_text
+from jobledger.checks import Duration, check_count, check_seconds, check_text
 from jobledger.core.lifecycle import TaskState
 from jobledger.errors import JobCancelled, JobFailed, JobNotFound, LedgerError, ResultTimeout
 from jobledger.relay.catalog import Catalog
-from jobledger.store import reading
+from jobledger.store import reading, streaming
 from jobledger.store.query import Operation
 
 R = TypeVar("R", covariant=True)
 
 _PENDING: Any = object()
+
+
+class Progress(NamedTuple):
+    """What a job last reported, and the run that did."""
+
+    done: int
+    total: int | None
+    generation: int
+
+
+class Chunk(NamedTuple):
+    """One emitted value. A higher `generation` means that a later run has started over."""
+
+    cursor: int
+    generation: int
+    value: Any
 
 
 class Snapshot(NamedTuple):
@@ -40,6 +56,7 @@ class Snapshot(NamedTuple):
     error: str | None
     accepted_at: datetime
     settled_at: datetime | None
+    progress: Progress | None
 
 
 class Origin(NamedTuple):
@@ -57,6 +74,12 @@ def pauses(timeout: Duration | None) -> Iterator[float]:
     while deadline is None or (left := deadline - time.monotonic()) > 0:
         yield pause if deadline is None else min(pause, left)
         pause = min(pause * 1.3, 0.1)
+
+
+def decode_result(catalog: Catalog, task: str, result: str | None) -> Any:
+    """By the task's annotation, where this process knows the task."""
+    spec = catalog.tasks.get(task)
+    return spec.signature.result.decode(result) if spec and result else from_json(result or "null")
 
 
 class Job(Generic[R]):
@@ -100,6 +123,40 @@ class Job(Generic[R]):
     async def asnapshot(self) -> Snapshot:
         return await self._catalog.database.arun(self._read_snapshot())
 
+    def stream(self, after: int | None = None, timeout: Duration | None = None) -> Iterator[Chunk]:
+        """The chunks after this cursor, as they come, until the job has settled and all are read.
+
+        Raises ResultTimeout if nothing comes for `timeout`.
+        """
+        while True:
+            for pause in pauses(timeout):
+                time.sleep(pause)
+                if (page := self._catalog.database.run(self._read_stream(after))) is not None:
+                    break
+            else:
+                raise self._timed_out(timeout)
+            if not page:
+                return
+            yield from page
+            after = page[-1].cursor
+
+    async def astream(
+        self, after: int | None = None, timeout: Duration | None = None
+    ) -> AsyncIterator[Chunk]:
+        while True:
+            for pause in pauses(timeout):
+                await asyncio.sleep(pause)
+                page = await self._catalog.database.arun(self._read_stream(after))
+                if page is not None:
+                    break
+            else:
+                raise self._timed_out(timeout)
+            if not page:
+                return
+            for chunk in page:
+                yield chunk
+            after = page[-1].cursor
+
     def cancel(self, why: str | None = None) -> str:
         """Answers "cancelled", "stopping" (its run is asked to stop) or "already_settled"."""
         return self._catalog.database.run(self._repair("cancel", why))
@@ -126,14 +183,27 @@ class Job(Generic[R]):
             self.id, origin.transaction if origin else None
         )
         if state == TaskState.DONE:
-            spec = self._catalog.tasks.get(task)
-            decode = spec.signature.result.decode if spec and result else from_json
-            value: R = decode(result or "null")
+            value: R = decode_result(self._catalog, task, result)
             return value
         if state == TaskState.FAILED:
             raise JobFailed(self.id, error or "")
         if state == TaskState.CANCELLED:
             raise JobCancelled(f"job {self.id} was cancelled")
+        self._check_can_settle(state)
+        return _PENDING  # type: ignore[no-any-return]
+
+    def _read_stream(self, after: int | None) -> Operation[list[Chunk] | None]:
+        """The next page: empty at the end, and None while more may come."""
+        cursor = 0 if after is None else check_count("after", after, 0, 2**63 - 1)
+        submitter = self._origin.transaction if self._origin else None
+        state, page = yield from streaming.read_stream(self.id, submitter, cursor)
+        if page or state in (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED):
+            return [Chunk(*chunk) for chunk in page]
+        self._check_can_settle(state)
+        return None
+
+    def _check_can_settle(self, state: str | None) -> None:
+        origin = self._origin
         if state == "in progress" and origin and origin.thread == threading.get_ident():
             raise LedgerError(
                 f"job {self.id} was submitted by your own transaction, which is still open, so it "
@@ -141,14 +211,14 @@ class Job(Generic[R]):
             )
         if state not in (TaskState.PENDING, "in progress"):
             raise self._not_found()
-        return _PENDING  # type: ignore[no-any-return]
 
     def _read_snapshot(self) -> Operation[Snapshot]:
         row = yield from reading.read_job(self.id)
         if row is None:
             raise self._not_found()
         snapshot = Snapshot(*row)
-        return snapshot._replace(state=TaskState(snapshot.state))
+        progress = None if row[-1] is None else Progress(*row[-1])
+        return snapshot._replace(state=TaskState(snapshot.state), progress=progress)
 
     def _not_found(self) -> JobNotFound:
         return JobNotFound(

@@ -4,7 +4,9 @@ import asyncio
 import inspect
 from collections.abc import Callable, Coroutine, Iterable
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from zoneinfo import ZoneInfo
 
+from jobledger.batch import Batch
 from jobledger.checks import Duration, check_count, check_name, check_seconds
 from jobledger.delivery import Destination
 from jobledger.errors import InvalidRequest
@@ -12,6 +14,7 @@ from jobledger.job import Job
 from jobledger.messages import message_request, subscription_spec
 from jobledger.queue import Queue
 from jobledger.relay.catalog import Catalog
+from jobledger.schedule import schedule_from
 from jobledger.spec import (
     ExternalSpec,
     TaskOptions,
@@ -153,6 +156,16 @@ class Ledger:
         if max_pending is not None:
             self._catalog.bound(name, check_count("max_pending", max_pending))
         return Queue(self._database, name)
+
+    def batch(self, name: str) -> Batch:
+        """The batch of this name, the same in every process."""
+        return Batch(self._catalog, name)
+
+    def schedule(
+        self, name: str, request: Request[Any], *, cron: str, tz: str | ZoneInfo = "UTC"
+    ) -> None:
+        """Have this ledger's relays submit the request once for each slot of the cron line."""
+        self._catalog.add_schedule(schedule_from(name, request, cron, tz))
 
     def publish(
         self,

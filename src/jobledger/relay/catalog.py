@@ -9,6 +9,7 @@ from jobledger.spec import ExternalSpec, TaskSpec
 from jobledger.store.address import Source
 from jobledger.store.database import Database
 from jobledger.store.query import Operation, call
+from jobledger.store.scheduling import Schedule
 from jobledger.values import Codec, Limits
 
 
@@ -20,6 +21,7 @@ class Catalog:
         self.database, self.limits, self.require_tx = database, limits, require_tx
         self.tasks: dict[str, TaskSpec] = {}
         self.external: dict[str, ExternalSpec] = {}
+        self.schedules: dict[str, Schedule] = {}
         self._bounds: dict[str, int] = {}
         self.undeclared_bounds: dict[str, int] = {}
         Catalog.every.add(self)
@@ -39,6 +41,12 @@ class Catalog:
             self.external[spec.name] = spec
         else:
             self.tasks[spec.name] = spec
+
+    def add_schedule(self, schedule: Schedule) -> None:
+        if self.schedules.setdefault(schedule.name, schedule).definition != schedule.definition:
+            raise InvalidRequest(
+                f"schedule {schedule.name!r} is declared twice; give one of them another name"
+            )
 
     def bound(self, queue: str, max_pending: int) -> None:
         if self._bounds.get(queue) != max_pending:

@@ -4,8 +4,8 @@ import json
 
 from jobledger.relay.catalog import Catalog
 from jobledger.relay.chores import Chore
-from jobledger.spec import DELIVER, ExternalSpec, TaskSpec
-from jobledger.store import admitting, tidying
+from jobledger.spec import ExternalSpec, TaskSpec
+from jobledger.store import admitting, batching, scheduling, tidying
 from jobledger.store.query import Operation, call
 
 
@@ -15,10 +15,9 @@ def declare(catalog: Catalog, kind: str) -> Operation[None]:
     local = catalog.tasks if kind == "relay" else {}
     specs: dict[str, TaskSpec | ExternalSpec] = {**local, **catalog.external}
     yield call("declare_tasks", json.dumps({name: spec.stored for name, spec in specs.items()}))
-    for name, spec in local.items():
-        if spec.pattern:
-            subscription = name.removeprefix(DELIVER)
-            yield from admitting.add_subscription(subscription, spec.pattern, spec.rules.queue)
+    yield from admitting.add_subscriptions(local.values())
+    # Before the first look at the outbox, so that a relay that runs until idle catches up too.
+    yield from _timetable(catalog, kind).fire_due()
 
 
 def outbox_chores() -> dict[str, Chore]:
@@ -27,10 +26,18 @@ def outbox_chores() -> dict[str, Chore]:
         "message": admitting.route_messages,
         "wake": admitting.decide_contests,
         "join": admitting.decide_contests,
+        "batch": batching.count_batches,
         "admit": admitting.admit_jobs,
     }
 
 
 def upkeep_chores(catalog: Catalog, kind: str) -> tuple[dict[str, Chore], dict[str, float]]:
     """The chores that go by the clock, and the seconds between turns of each."""
-    return {"tidy": tidying.tidy}, {"tidy": tidying.TIDY_EVERY}
+    return (
+        {"tidy": tidying.tidy, "schedules": _timetable(catalog, kind).fire_due},
+        {"tidy": tidying.TIDY_EVERY, "schedules": scheduling.TICK},
+    )
+
+
+def _timetable(catalog: Catalog, kind: str) -> scheduling.Timetable:
+    return scheduling.Timetable(catalog.schedules if kind == "relay" else {})

@@ -7,7 +7,9 @@ from jobledger.store.query import Operation, Query, call
 
 _READ_JOB = """
 select id, task, queue, key, event_id, state, waiting_on, revision, generation, failures, crashes,
-    args, result, error, accepted_at, settled_at
+    args, result, error, accepted_at, settled_at, (
+        select array[p.done, p.total, p.generation] from {schema}.progress p
+        where p.job_id = jobs.id and p.done is not null)
 from {schema}.jobs where id = %s"""
 
 

@@ -1,0 +1,132 @@
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from jobledger import EventConflict, InvalidRequest, QueueFull
+from jobledger.cli import main
+from jobledger.importing import PART_LINES, import_lines
+from tests.waiting import wait_until
+
+
+class Pipe(io.BytesIO):
+    def seekable(self):
+        return False
+
+
+def lines(numbers):
+    return b"".join(b'{"n": %d}\n' % n for n in numbers)
+
+
+@pytest.fixture
+def arguments(ledger, postgres_url):
+    where = ["--url", postgres_url, "--schema", ledger.schema]
+    return ["submit", "t", "--batch", "b", "--json", *where, "--from"]
+
+
+@pytest.fixture
+def command(arguments, tmp_path):
+    def command(content):
+        (tmp_path / "in.jsonl").write_bytes(content)
+        return CliRunner().invoke(main, [*arguments, str(tmp_path / "in.jsonl")])
+
+    return command
+
+
+@pytest.fixture
+def load(ledger, monkeypatch):
+    monkeypatch.setattr("jobledger.importing.PART_LINES", 4)
+    return lambda source, task="t": import_lines(ledger._catalog, "b", task, source, print)
+
+
+@pytest.fixture
+def numbers(sql):
+    return lambda: [row.args["n"] for row in sql("select args from jobs order by id")]
+
+
+def test_bom_crlf_and_blank_lines_are_ordinary(ledger, command, numbers):
+    result = command('\ufeff{"n": "é"}\r\n\r\n {"n": 1e22} \r\n{"n": "é"}'.encode())
+    assert json.loads(result.stdout) == {"batch": "b", "task": "t", "lines": 3, "added": 3}
+    again = command('{"n": "é"}\n{"n": 1e22}\n{"n": "é"}\n\n'.encode())
+    assert json.loads(again.stdout)["added"] == 0
+    assert (numbers(), ledger.batch("b").snapshot().state) == (["é", 1e22, "é"], "sealed")
+
+
+def test_a_bad_line_is_named_and_the_file_adds_nothing(command, sql):
+    for line, cause in [
+        (b'{"n": 1,}', "trailing comma at column 9"),
+        (b"[1]", "not an object"),
+        (b'{"n": NaN}', "not JSON"),
+        (b'{"n": "\xe9"}', "UTF-8"),
+        (b'{"n": "\\ud800"}', "not JSON"),
+        (b'{"n": "\\u0000"}', "NUL"),
+        (b'{"n": ' + b"[" * 70 + b"]" * 70 + b"}", "nested"),
+        (b'{"n": "' + b"x" * 5_000_000 + b'"}', "is over"),
+    ]:
+        result = command(lines(range(PART_LINES)) + b"\n" + line)
+        assert result.exit_code == 2
+        assert f"line {PART_LINES + 2} " in result.stderr and cause in result.stderr
+    assert sql("select id from jobs") == sql("select id from batches") == []
+
+
+def test_killed_and_run_again_it_adds_what_is_missing(arguments, command, numbers):
+    everything = range(PART_LINES + 50)
+    program = [sys.executable, "-m", "jobledger", *arguments, "-"]
+    with subprocess.Popen(program, stdin=subprocess.PIPE) as process:
+        try:
+            process.stdin.write(lines(everything))
+            process.stdin.flush()
+            wait_until(numbers, 60)
+        finally:
+            process.kill()
+    assert json.loads(command(lines(everything)).stdout)["added"] == 50
+    assert numbers() == list(everything)
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, Pipe])
+def test_other_input_is_a_conflict(load, numbers, kind):
+    load(kind(lines(range(8))))
+    for other in (range(9), range(7), range(4), [], range(1, 9), [*range(7), 0]):
+        with pytest.raises(EventConflict, match="holds 8 jobs"):
+            load(kind(lines(other)))
+    with pytest.raises(EventConflict):
+        load(kind(lines(range(8))), "other")
+    assert load(kind(lines(range(8)))) == (8, 0)
+    assert numbers() == list(range(8))
+
+
+def test_a_pipe_goes_on_once_its_bad_line_is_mended(load, numbers):
+    with pytest.raises(InvalidRequest, match="line 10 "):
+        load(Pipe(lines(range(9)) + b"oops"))
+    for kind in (Pipe, io.BytesIO):
+        for other in (range(1, 20), range(4)):
+            with pytest.raises(EventConflict):
+                load(kind(lines(other)))
+    assert load(Pipe(lines(range(10)))) == (10, 2)
+    assert numbers() == list(range(10))
+
+
+@pytest.mark.parametrize("kind", [io.BytesIO, Pipe])
+def test_a_file_that_a_full_queue_cut_short_goes_on_unchanged_only(ledger, load, numbers, kind):
+    @ledger.task
+    async def t(n: int):
+        pass
+
+    ledger.queue("default", max_pending=3)
+    ledger.relay().run(until_idle=True)
+    with pytest.raises(QueueFull):
+        load(io.BytesIO(lines(range(5))))
+    ledger.relay().run(until_idle=True)
+    with pytest.raises(EventConflict):
+        load(kind(lines([0, 1, 2, 3, 9])))
+    assert load(kind(lines(range(5)))) == (5, 3)
+    assert numbers() == list(range(5))
+
+
+def test_a_batch_that_python_filled_is_a_conflict(ledger, load):
+    ledger.batch("b").add([ledger.ref("t").request(n=0)])
+    with pytest.raises(EventConflict):
+        load(Pipe(lines([0])))
