@@ -28,6 +28,8 @@ _CONFIG = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_
 _PLAIN = (int, str, bool, int | None, str | None, bool | None, type(None), list[int], list[str])
 # A longer integer can be written but not read.
 _MOST_DIGITS = 4300
+# What pydantic writes in place of a secret.
+_MASK = '"**********"'
 
 
 class Limits(NamedTuple):
@@ -108,6 +110,11 @@ class Codec:
             text = self.limits.check(self.what, encoded)
             if "null" in text or "NaN" in text or "Infinity" in text:
                 self._check_finite(value)
+            if _MASK in text and _holds_secret(value):
+                raise InvalidRequest(
+                    f"{self.what} holds a secret, of which only the mask would be stored; "
+                    "pass a name under which it can be looked up"
+                )
             if exact:
                 self._check_round_trip(value, text)
         except InvalidRequest:
@@ -167,6 +174,14 @@ def _fields(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value
+
+
+def _holds_secret(value: Any) -> bool:
+    if isinstance(value := _fields(value), dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple | set | frozenset):
+        return any(map(_holds_secret, value))
+    return hasattr(value, "get_secret_value")
 
 
 def _sort_sets(data: Any, shape: Any) -> Any:

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 from jobledger import Ledger, ResultTimeout
+from jobledger.relay import rota
 from tests.waiting import wait_until
 
 
@@ -124,7 +125,9 @@ def test_an_unknown_task_waits_unharmed_and_hides_nothing(ledger, note, postgres
     assert jobs[-1].result(0) == "ran"
 
 
-def test_rows_read_follow_the_batch_with_statistics_from_empty_tables(ledger, sql):
+def test_rows_read_follow_the_batch_with_statistics_from_empty_tables(ledger, sql, monkeypatch):
+    # Housekeeping samples the outbox by the clock, whatever the batches.
+    monkeypatch.setattr(rota, "upkeep_chores", lambda *_: ({}, {}))
     backlog, relay, ran = 30_000, ledger.relay(concurrency=1), []
 
     @ledger.task(backoff=3600)
@@ -146,4 +149,4 @@ def test_rows_read_follow_the_batch_with_statistics_from_empty_tables(ledger, sq
     counts = sql("""select relname, n_tup_ins, seq_tup_read + coalesce(idx_tup_fetch, 0) as read
         from pg_stat_user_tables where schemaname = current_schema""")
     assert next(row.n_tup_ins for row in counts if row.relname == "session") >= 30
-    assert sum(row.read for row in counts) < backlog / 2, counts
+    assert sum(row.read for row in counts) < backlog / 4, [r for r in counts if r.read]

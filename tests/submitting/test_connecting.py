@@ -122,7 +122,8 @@ def test_a_database_with_unusual_defaults(new_database):
             create table commits (isolation text, synchronous text);
             create function note() returns trigger language plpgsql as $$ begin
                 insert into public.commits values (
-                    current_setting('transaction_isolation'), current_setting('synchronous_commit'));
+                    current_setting('transaction_isolation'),
+                    current_setting('synchronous_commit'));
                 return null;
             end $$""")
         for table in ("job", "session", "outcome"):

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -78,11 +79,11 @@ def test_a_type_checker_sees_the_parameters_and_the_result(tmp_path):
     (tmp_path / "app.py").write_text(TYPED)
     # From the project's folder, whose cache `make check` has filled.
     checked = subprocess.run(
-        [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "app.py"],
+        [sys.executable, "-m", "mypy", tmp_path / "app.py"],
         cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
-    found = {int(line.split(":")[1]) for line in checked.stdout.splitlines() if ": error:" in line}
+    found = set(map(int, re.findall(r"app\.py:(\d+): error:", checked.stdout)))
     wrong = {n for n, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}
     assert found == wrong, checked.stdout + checked.stderr

@@ -111,7 +111,7 @@ REFUSED = {
     "undeclared datetime": (dict, {"at": datetime.now(UTC)}, "value changes"),
     "number keys": (dict, {1: 2}, "value changes"),
     "subclass": (Order, RushOrder(orderId=1, total=1, deadline=date.max), "value changes"),
-    "masked secret": (SecretStr, SecretStr("s3cret"), "value changes"),
+    "masked secret": (SecretStr, SecretStr("s3cret"), "only the mask"),
     "unreadable integer": (int, 10**5000, "cannot be"),
     "large": (str, "x" * 4 * 1024 * 1024, "over the limit"),
     "deep": (Any, nested(64), "64 levels"),
@@ -135,6 +135,15 @@ def test_a_refusal_does_not_quote_the_value(value):
     with pytest.raises(InvalidRequest) as refusal:
         echo_of(Ledger(), Parcel).request(value)
     assert "s3cret" not in str(refusal.value)
+
+
+def test_a_ref_does_not_store_a_mask_for_a_secret():
+    class Login(BaseModel):
+        password: SecretStr
+
+    with pytest.raises(InvalidRequest, match="only the mask"):
+        Ledger().ref("t").request(login=Login(password="s3cret"))
+    assert Ledger().ref("t").request(stars="*" * 10)
 
 
 def test_arguments_must_fit_the_signature():
