@@ -31,7 +31,9 @@ def parse_options():
         ("--destinations", DESTINATIONS, "*"),
     ):
         only = f"only these, of: {', '.join(names)}"
-        add(option, nargs=count, choices=list(names), default=list(names), metavar="NAME", help=only)
+        add(
+            option, nargs=count, choices=list(names), default=list(names), metavar="NAME", help=only
+        )
     add("--without-fence", action="store_true", help="break this run's database, so that it fails")
     add("--keep", action="store_true", help="keep the logs and the database of a run that passes")
     options = parser.parse_args()
@@ -54,7 +56,9 @@ def summarise(harness, evidence):
     injected = harness.injected
     print_counts(f"Faults: {injected.total():,}", dict(injected.most_common()))
     fates = Counter(order.fate for order in evidence.orders)
-    print_counts("Submitted", {**fates, "calls replayed for want of an answer": harness.submitter.replays})
+    print_counts(
+        "Submitted", {**fates, "calls replayed for want of an answer": harness.submitter.replays}
+    )
     print_counts("Jobs, with follow-ups and deliveries", Counter(j.state for j in evidence.jobs))
     print_counts("Runs", dict(Counter(run.outcome for run in evidence.runs).most_common()))
     print_counts("Incarnations ended", harness.incarnation_ends)

@@ -14,7 +14,7 @@ from sqlalchemy import text
 
 from jobledger import Backoff, Fail, Ledger, current_run
 from jobledger.delivery import Amqp, Message, RedisStream, Webhook
-from tests.chaos.records import CONCURRENCY, RATE
+from tests.chaos.records import CHUNKS, CONCURRENCY, RATE
 
 # No constraint, so that a doubled write lands and can be seen.
 TABLES = """
@@ -184,10 +184,35 @@ async def few_a_second(n: int, seconds: float):
 
 
 @task()
+async def streams(n: int, seconds: float):
+    with witnessed(n) as result:
+        for chunk in range(CHUNKS):
+            await current_run().aemit([current_run().generation, chunk])
+            await asyncio.sleep(seconds / CHUNKS)
+        return result
+
+
+@task()
+def final(n: int, batch: str, members: int):
+    with witnessed(n) as result:
+        states = [member.state for member in ledger.batch(batch).outcomes()]
+        if len(states) != members or "pending" in states:
+            raise Fail(f"expected {members} settled members, and found {states}")
+        write(n)
+        return result
+
+
+@task()
+async def tick():
+    pass
+
+
+@task()
 def receive(message: Message):
     current_run().db.execute(_WRITE, _row(message.payload["n"], "message", message.key, message.id))
 
 
+ledger.schedule("every-second", tick.request(), cron="* * * * * *")
 ledger.subscribe("task", "order.*", receive)
 _DELIVERY = _PERSISTENT | {"timeout": 5}
 if url := os.environ.get("CHAOS_WEBHOOK"):

@@ -7,7 +7,7 @@ import math
 from collections import Counter
 from itertools import pairwise
 
-from tests.chaos.records import CONCURRENCY, RATE, grouped
+from tests.chaos.records import CHUNKS, CONCURRENCY, RATE, grouped
 
 CHECKERS = []
 
@@ -98,7 +98,8 @@ def no_write_is_missing_or_doubled(evidence):
         if missing := expected - labels:
             yield f"missing write: {job} lacks {list(missing)}"
         if extra := labels - expected:
-            yield f"{'doubled' if extra.keys() <= expected.keys() else 'stray'} write: {job} {found}"
+            sort = "doubled" if extra.keys() <= expected.keys() else "stray"
+            yield f"{sort} write: {job} has {found}"
         elif any(w.label == "result" and w.generation != job.result[1] for w in found):
             yield f"stray write: {job} did not commit with {found}"
     for found in writes.values():
@@ -137,7 +138,9 @@ def _live_calls(evidence, jobs):
 
 
 def _by_key(evidence, wanted=lambda order: True):
-    keyed = [(o, job) for o, job in evidence.accepted if o.key and o.task != "message" and wanted(o)]
+    keyed = [
+        (o, job) for o, job in evidence.accepted if o.key and o.task != "message" and wanted(o)
+    ]
     return grouped(keyed, lambda pair: pair[0].key).items()
 
 
@@ -213,6 +216,40 @@ def no_limit_is_exceeded(evidence):
     for first, one_too_many in zip(starts, starts[most:], strict=False):
         if one_too_many - first < period * 0.9:
             yield f"{most + 1} starts in the {one_too_many - first:.3f} s from {first}"
+
+
+@checker
+def each_final_job_comes_once_and_last(evidence):
+    finals = grouped((job for job in evidence.jobs if job.task == "final"), lambda job: job.n)
+    batches = grouped(evidence.accepted, lambda pair: pair[0].batch)
+    for order in evidence.orders:
+        if order.task == "final":
+            members = [job for _, job in batches[order.batch] if job.task != "final"]
+            last = max((job.settled_at or math.inf for job in members), default=0)
+            if len(found := finals[order.n]) != 1 or found[0].accepted_at < last:
+                yield f"{order.batch} settled at {last}, and has the final jobs {found}"
+
+
+@checker
+def each_slot_has_one_job(evidence):
+    ticks = [job for job in evidence.jobs if job.task == "tick"]
+    if not ticks:
+        yield "the schedule never fired"
+    for slot, jobs in grouped(ticks, lambda job: job.slot).items():
+        if len(jobs) > 1 or jobs[0].accepted_at < slot:
+            yield f"the slot at {slot} has {jobs}"
+
+
+@checker
+def a_stream_ends_with_the_whole_of_its_last_run(evidence):
+    for job_id, chunks in evidence.chunks.items():
+        last = evidence.job[job_id].result[1]
+        expected = []
+        for generation, emitted in sorted(grouped(chunks, lambda c: c.generation).items()):
+            if generation < last:
+                expected += [(generation, [generation, n]) for n in range(len(emitted))]
+        if chunks != expected + [(last, [last, n]) for n in range(CHUNKS)]:
+            yield f"job {job_id}, done in generation {last}, has {chunks}"
 
 
 @checker

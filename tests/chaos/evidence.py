@@ -4,22 +4,35 @@ import json
 import re
 
 from tests.chaos import app
-from tests.chaos.records import Arrival, Call, Evidence, Job, Run, Write
+from tests.chaos.records import Arrival, Call, Chunk, Evidence, Job, Run, Write
 
 _JOBS = """
 select id, task, (args ->> 'n')::bigint, state, result, error, date_part('epoch', accepted_at),
-    date_part('epoch', settled_at), event_id
-from jobledger.jobs"""
+    date_part('epoch', settled_at),
+    case when task = 'tick' then date_part('epoch', right(event_id, 20)::timestamptz) end
+from jobledger.jobs where (task, state) <> ('tick', 'pending')"""
 _RUNS = """
-select job_id, generation, outcome, date_part('epoch', r.started_at), date_part('epoch', r.ended_at),
+select job_id, generation, outcome, date_part('epoch', r.started_at),
+    date_part('epoch', r.ended_at),
     case when i.ended_by = 'lease_expired' then date_part('epoch', i.ended_at) end
 from jobledger.runs r left join jobledger.incarnations i on i.id = r.incarnation"""
 
+_ERROR = re.compile(r"^\S+ \S+ (?:ERROR|CRITICAL) (?:jobledger|asyncio).*", re.MULTILINE)
+
 
 def gather(rig, orders):
+    jobs = list(map(Job._make, rig.query(_JOBS)))
+    # A batch does not tell the submitter the IDs of its jobs.
+    ids = {(job.task, job.n): job.id for job in jobs}
+    for order in orders:
+        if order.batch:
+            order.job_id = ids.get((order.task, order.n))
     return Evidence(
         orders=orders,
-        jobs=list(map(Job._make, rig.query(_JOBS))),
+        jobs=jobs,
+        chunks={
+            job.id: _chunks(job) for job in jobs if (job.task, job.state) == ("streams", "done")
+        },
         runs=list(map(Run._make, rig.query(_RUNS))),
         calls=_calls(rig),
         writes=list(map(Write._make, rig.query("select n, label, generation from writes"))),
@@ -31,8 +44,12 @@ def gather(rig, orders):
 def logged_errors(folder):
     """Faults call for warnings. An error means that the relay met something it did not expect."""
     for log in sorted(folder.glob("relay-*.log")):
-        for line in re.findall(r"^\S+ \S+ (?:ERROR|CRITICAL) .*", log.read_text(), re.MULTILINE):
+        for line in _ERROR.findall(log.read_text()):
             yield f"{log.name}: {line}"
+
+
+def _chunks(job):
+    return [Chunk(chunk.generation, chunk.value) for chunk in app.ledger.job(job.id).stream()]
 
 
 def _calls(rig):

@@ -6,20 +6,25 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
-from tests.chaos import faults
+from tests.chaos import app, faults
 from tests.chaos.evidence import gather, logged_errors
 from tests.chaos.rig import Rig
 from tests.chaos.submitter import Submitter
 
-# Once all is healed, the ledger may go this long without settling a job.
-_PATIENCE = 45
+# Once all is healed, the ledger may go this long without settling a job. It is above the longest
+# wait on a half-open connection, since healing leaves those as they are.
+_PATIENCE = 75
 _REPORT_EVERY = 30
 
 _PENDING = """
 select task, waiting_on, count(*) from jobledger.jobs where state = 'pending' and task <> 'tick'
-group by task, waiting_on"""
-_HELD = "select id from jobledger.jobs where task = 'at_most_once' and waiting_on = 'held'"
-_ENDS = "select ended_by, count(*) from jobledger.incarnations where ended_by is not null group by 1"
+group by task, waiting_on
+union all
+select name, 'its final job', 1 from jobledger.batches where final_job_id is null"""
+_HELD = "select id from jobledger.jobs where task = 'at_most_once' and waiting_on ~ '^held'"
+_ENDS = (
+    "select ended_by, count(*) from jobledger.incarnations where ended_by is not null group by 1"
+)
 
 
 class Harness:
@@ -45,6 +50,7 @@ class Harness:
             url = rig.submitter_proxy.reroute(rig.postgres.url)
             random = Random(f"work {options.seed}")
             self.submitter = Submitter(random, url, options.work, rig.incidents)
+            rig.callback(app.ledger.close)
             self._wait_until(lambda: all(relay.has_begun for relay in rig.relays))
             self._storm()
             self._say("healed")

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 # The limits of the tasks `few_at_once` and `few_a_second`.
 CONCURRENCY = 3
 RATE = (10, 1.0)
+# How many the task `streams` emits.
+CHUNKS = 3
 
 
 @dataclass(slots=True)
@@ -39,7 +41,8 @@ class Job(NamedTuple):
     error: str | None
     accepted_at: float
     settled_at: float | None
-    event_id: str | None = None
+    # The instant that a schedule submitted it for.
+    slot: float | None = None
 
 
 class Run(NamedTuple):
@@ -69,6 +72,11 @@ class Write(NamedTuple):
     generation: int
 
 
+class Chunk(NamedTuple):
+    generation: int
+    value: Any
+
+
 class Arrival(NamedTuple):
     n: int
     key: str | None
@@ -84,8 +92,8 @@ class Evidence:
     writes: list[Write] = field(default_factory=list)
     # For each subscription, in the order of arrival.
     arrivals: dict[str, list[Arrival]] = field(default_factory=dict)
-    # For each job that streams: the generation and value of each chunk.
-    streams: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
+    # For each job that streams.
+    chunks: dict[int, list[Chunk]] = field(default_factory=dict)
     # What was seen to go wrong as it happened.
     incidents: list[str] = field(default_factory=list)
 

@@ -59,7 +59,9 @@ class Relay:
         life = f"{self.name}.{self.lives}"
         host = self._rig.folder / "hosts" / ("shared" if self._is_neighbour else life)
         host.mkdir(parents=True, exist_ok=True)
-        environment = {f"CHAOS_{name.upper()}": to.url for name, to in self._rig.destinations.items()}
+        environment = {
+            f"CHAOS_{name.upper()}": to.url for name, to in self._rig.destinations.items()
+        }
         environment |= {
             "JOBLEDGER_URL": self.proxy.reroute(self._rig.postgres.url),
             "CHAOS_JOURNAL": str(self.journal),

@@ -12,9 +12,10 @@ from tests.chaos.records import Order
 
 # For each sort of work: its share of a thousand orders, its tasks, and how many keys it has.
 WORK = {
-    "plain": (520, ["in_thread", "in_coroutine", "in_coroutine"], 0),
+    "plain": (481, ["in_thread", "in_coroutine", "in_coroutine"], 0),
     "child": (4, ["in_child"], 0),
-    "write": (110, ["writes_late", "writes_early"], 0),
+    "write": (100, ["writes_late", "writes_early"], 0),
+    "late-write": (10, ["writes_late"], 0),
     "failure": (10, ["fails_once", "fails"], 0),
     "follow-up": (15, ["has_follow_up"], 0),
     "steps": (12, ["has_steps", "has_async_steps"], 0),
@@ -28,6 +29,8 @@ WORK = {
     "wake": (10, ["in_coroutine"], 5),
     "concurrency": (15, ["few_at_once"], 0),
     "rate": (10, ["few_a_second"], 0),
+    "stream": (5, ["streams"], 0),
+    "batch": (40, ["in_thread", "in_coroutine", "in_coroutine", "fails"], 0),
     "message": (50, ["message"], 20),
 }
 _LOST = (psycopg.OperationalError, DatabaseUnavailable)
@@ -41,6 +44,8 @@ class Submitter:
         self._weights = [WORK[sort][0] for sort in work]
         self._numbers = count(1)
         self._cancels = []
+        self._batches = count(1)
+        self._batch, self._members = "batch-0", 0
         self._connection = None
         self.orders = []
         self.accepted = self.replays = 0
@@ -53,15 +58,16 @@ class Submitter:
             self._submit_bundle()
             while self._cancels and self._cancels[0][0] <= len(self.orders):
                 self.cancel(heapq.heappop(self._cancels)[-1])
+        if self._members:
+            self._seal()
         self._disconnect()
-        app.ledger.close()
 
     def _draw(self, sort):
         random, (_, tasks, keys) = self._random, WORK[sort]
         order = Order(next(self._numbers), random.choice(tasks))
         order.key = f"{sort}-{random.randrange(keys)}" if keys else None
         # Most are quick. The slow ones make sure that each fault finds runs under way.
-        slow = sort in ("cancel", "hold", "replace") or random.random() < 0.1
+        slow = sort in ("late-write", "cancel", "hold", "replace") or random.random() < 0.1
         order.seconds = round(random.uniform(0, 0.5 if slow else 0.01), 3)
         if sort in ("replace", "coalesce", "reject"):
             order.on_busy = sort
@@ -69,6 +75,8 @@ class Submitter:
             order.delay = round(random.uniform(0.01, 2), 3)
         elif sort == "wake":
             order.delay, order.wake = 1, "alarm"
+        elif sort == "batch":
+            order.batch = self._batch
         elif sort == "cancel":
             heapq.heappush(self._cancels, (order.n + random.randrange(200), order.n, order))
         return order
@@ -77,9 +85,18 @@ class Submitter:
         random = self._random
         sorts = random.choices(self._work, self._weights, k=random.randint(1, 30))
         orders = [self._draw(sort) for sort in sorts]
+        if members := [order for order in orders if order.batch]:
+            self._add_to_batch(members)
+        if others := [order for order in orders if not order.batch]:
+            self._submit(others)
+
+    def _submit(self, orders):
+        random = self._random
         rolls_back, is_replayed = random.random() < 0.05, random.random() < 0.03
         if rolls_back:
             self._persist(self._in_transaction, orders, commit=False)
+            for order in orders:
+                order.fate, order.job_id = "rolled back", None
         else:
             together = all(map(_goes_with_others, orders))
             for _ in range(1 + is_replayed):
@@ -87,10 +104,27 @@ class Submitter:
                 # A replay could be accepted, out of turn, where the first try was refused.
                 if any(order.fate == "refused" for order in orders):
                     break
+        self._record(orders)
+
+    def _add_to_batch(self, members):
+        """With no event IDs, so that only the batch keeps a repeated `add` from doubling them."""
+        requests = [getattr(app, order.task).request(order.n, order.seconds) for order in members]
+        self._persist(app.ledger.batch(self._batch).add, requests)
+        self._record(members)
+        self._members += len(members)
+        if self._random.random() < 0.05:
+            self._seal()
+
+    def _seal(self):
+        order = Order(next(self._numbers), "final", batch=self._batch)
+        then = app.final.request(order.n, self._batch, self._members)
+        self._persist(app.ledger.batch(self._batch).seal, then)
+        self._record([order])
+        self._batch, self._members = f"batch-{next(self._batches)}", 0
+
+    def _record(self, orders):
         for order in orders:
             order.acknowledged_at = time.time()
-            if rolls_back:
-                order.fate, order.job_id = "rolled back", None
         self.orders += orders
         self.accepted += sum(order.fate == "accepted" for order in orders)
 

@@ -1,0 +1,59 @@
+"""A short run of the crash harness passes, and one without the fence does not."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chaos.checkers import CHECKERS
+from tests.chaos.faults import KINDS
+from tests.programs import require_program
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture
+def harness(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+
+    def harness(arguments):
+        command = [sys.executable, "-m", "tests.chaos", *arguments.split()]
+        root = Path(__file__).parents[2]
+        with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, text=True) as process:
+            try:
+                output = process.stdout.read()
+                return process.wait(), output
+            finally:
+                process.terminate()  # Unlike a kill, it lets the harness end what it started.
+
+    return harness
+
+
+def count_of(name, output):
+    found = re.search(rf"^ *([\d,]+)  {name}$", output, re.MULTILINE)
+    return int(found[1].replace(",", "")) if found else 0
+
+
+def test_every_promise_holds_under_faults(harness):
+    require_program("redis-server")
+    # RabbitMQ would double the time, so it is left to the long run.
+    status, output = harness("--faults 25 --jobs 2500 --rate 200 --destinations webhook redis")
+    assert output.endswith(f"\n{len(CHECKERS)} passed, 0 failed\n"), output
+    assert status == 0
+    assert all(count_of(kind, output) for kind in KINDS.keys() - {"rabbitmq-restart"}), output
+    assert count_of("accepted", output) >= 2500
+    assert count_of("crashed", output) and count_of("lease_expired", output), output
+
+
+def test_without_the_fence_a_doubled_write_is_caught(harness):
+    status, output = harness(
+        "--without-fence --kinds freeze-past-lease --work late-write --destinations "
+        "--faults 2 --jobs 300 --rate 100"
+    )
+    assert re.search(r"FAILED \(\d+\)  no write is missing or doubled\n +doubled write", output), (
+        output
+    )
+    assert output.endswith(f"\n{len(CHECKERS) - 1} passed, 1 failed\n"), output
+    assert status == 1
