@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from jobledger.cli.output import harmless
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 
 # Each command, and the module of this package that defines it.
@@ -22,6 +23,7 @@ COMMANDS = {
     "pause": "repairing",
     "resume": "repairing",
     "prune": "pruning",
+    "retention": "pruning",
     "doctor": "doctor",
     "serve": "serving",
 }
@@ -45,7 +47,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except LedgerError as error:
-            click.echo(f"Error: {error}", err=True)
+            click.echo(f"Error: {harmless(str(error), lines=True)}", err=True)
             codes = {InvalidRequest: MISUSED, DatabaseUnavailable: UNREACHABLE}
             ctx.exit(codes.get(type(error), FAILED))
 

@@ -162,6 +162,11 @@ def matching_ids(filters: Filters) -> Operation[list[int]]:
     return sorted(ids)
 
 
+def count_existing(job_ids: Sequence[int]) -> Operation[int]:
+    sql = "select count(*) from {schema}.jobs where id = any(%s::bigint[])"
+    return int((yield Query(sql, (array(job_ids),)))[0][0])
+
+
 def _find(
     filters: Filters, after: str | None, most: int, scan: int
 ) -> Operation[tuple[list[int], str | None]]:
@@ -198,6 +203,7 @@ _STORY = {
     "sessions": "select * from {schema}.sessions where job_id = %s limit %s",
     "effects": "select * from {schema}.outbox where job_id = %s order by due_at limit %s",
     "steps": "select * from {schema}.steps where job_id = %s order by recorded_at limit %s",
+    "progress": "select * from {schema}.progress where job_id = %s limit %s",
     "diagnostics": "select * from {schema}.diagnostics where job_id = %s order by at limit %s",
     "audit": "select * from {schema}.audit where job_id = %s order by id limit %s",
     "faults": "select * from {schema}.faults where job_id = %s limit %s",

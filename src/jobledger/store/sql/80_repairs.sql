@@ -1,16 +1,21 @@
 -- Repairs. `core_decision` and `core_answer` are generated from `step`, so a repair from SQL is
 -- decided like any other input, and works while no relay runs.
 
+-- Repairs are rare, so NOTIFY costs little here; but it would forbid PREPARE TRANSACTION.
+create or replace function announce_repair() returns void language plpgsql as $$
+begin
+    if current_setting('max_prepared_transactions') = '0' then
+        perform wake_relays();
+    end if;
+end $$;
+
 create or replace function record_repair(action text, subject text, who text, why text) returns void
 language plpgsql as $$
 begin
     perform commit_durably();
     insert into repair (action, subject, who, why)
     values (action, subject, coalesce(who, session_user), why);
-    -- Repairs are rare, so NOTIFY costs little here; but it would forbid PREPARE TRANSACTION.
-    if current_setting('max_prepared_transactions') = '0' then
-        perform wake_relays();
-    end if;
+    perform announce_repair();
 end $$;
 
 -- Gives the command (cancel, retry or fail) to each job that exists, and answers for each.
@@ -23,6 +28,9 @@ declare
     missed bigint[];
     remaining bigint[] := array(select distinct unnest(job_ids) order by 1);
 begin
+    if command is null or command not in ('cancel', 'retry', 'fail') then
+        perform refuse(format('the command must be cancel, retry or fail, not %L', command));
+    end if;
     while remaining <> '{}' loop
         job_ids := remaining;
         remaining := '{}';
@@ -30,9 +38,8 @@ begin
         perform from session where job_id = any(job_ids) order by job_id for update;
         perform from outcome where job_id = any(job_ids) and command = 'retry' order by job_id for update;
         for alike in
-            select s.revision, s.incarnation, array_agg(s.job_id) as ids,
-                array_agg(s.sequence) as sequences,
-                case
+            with placed as (
+                select s.*, (select key from job where id = s.job_id) as key, case
                     when s.source = 'session' then coalesce('stopping_' || s.stop, 'running')
                     when s.source = 'outcome' then s.state
                     -- A retry hurries a job that is held or in backoff; others are on their way.
@@ -40,11 +47,19 @@ begin
                         and not (s.stage = 'timer' and s.generation > 0) then 'queued'
                     else 'waiting'
                 end as situation
-            from unnest(job_ids) as i (id),
-                lateral (select * from standing where job_id = i.id limit 1) s
-            group by s.revision, s.incarnation, situation
+                from unnest(job_ids) as i (id),
+                    lateral (select * from standing where job_id = i.id limit 1) s
+            ), ordered as (
+                -- Retried jobs rejoin their key one at a time, and so in their first order.
+                select *, case when command = 'retry' and key is not null
+                    then row_number() over (partition by key order by job_id) else 1 end as turn
+                from placed
+            )
+            select revision, incarnation, situation, array_agg(job_id) as ids,
+                array_agg(sequence) as sequences
+            from ordered group by turn, revision, incarnation, situation
             -- Those that wait go first, so that a key is not handed to one of them meanwhile.
-            order by s.revision
+            order by turn, revision
         loop
             plan := core_decision(command, alike.situation);
             missed := '{}';
@@ -52,7 +67,7 @@ begin
                 missed := (write_decision(
                     (plan || jsonb_build_object(
                         'revision', alike.revision, 'incarnation', alike.incarnation, 'reason', why))::json,
-                    alike.ids, alike.sequences, null)).missed;
+                    alike.ids, alike.sequences, null, true)).missed;
                 remaining := remaining || missed;
                 insert into repair (action, job_id, who, why)
                 select command, id, coalesce(who, session_user), why
@@ -63,9 +78,7 @@ begin
             from (select unnest(alike.ids) except select unnest(missed)) as answered (id);
         end loop;
     end loop;
-    if current_setting('max_prepared_transactions') = '0' then
-        perform wake_relays();
-    end if;
+    perform announce_repair();
 end $$;
 
 create or replace function repair_job(command text, id bigint, who text, why text) returns text
@@ -104,7 +117,8 @@ declare
 begin
     select * into holder from owner o where o.key = release_key.key;
     if holder.held_at is not null then
-        perform from owner o where o.key = holder.key and o.held_at is not null for update;
+        perform from owner o where o.key = holder.key and o.job_id = holder.job_id and o.held_at is not null
+        for update;
         if not found then
             return 'not_held';
         end if;

@@ -1,0 +1,178 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from jobledger import current_run
+from jobledger.store import examining
+from jobledger.testing.postgres import free_port
+from tests.waiting import wait_until
+
+HOSTILE = "\x1b]0;x\x07\x1b[2J\x9b1m\r\u202e[/red][link=x]:smile:"
+
+
+def test_help_imports_nothing_heavy():
+    script = """
+import sys
+from jobledger.cli import main
+main(["--help"], standalone_mode=False)
+heavy = {"sqlalchemy", "psycopg", "pydantic", "rich", "alembic", "starlette", "asyncio"}
+sys.exit(sorted(heavy & sys.modules.keys()) or None)"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "doctor" in done.stdout
+
+
+def test_looking(ledger, cli, broken, drain):
+    @ledger.task(backoff=0)
+    def flaky(n: int) -> int:
+        run = current_run()
+        run.step("fetch", lambda: "fetched")
+        run.progress(3, 4)
+        if run.attempt == 1:
+            raise ValueError("first try")
+        return n + 1
+
+    job, failed = flaky.using(event_id="e").submit(41), broken.using(key="k").submit()
+    ledger.batch("b").add([flaky.request(1)])
+    drain()
+    told = cli("show", job.id)
+    for part in ('{"n": 41}', "42", "ValueError: first try", "fetched", "exited", "Progress"):
+        assert part in told
+    story = cli("show", job.id, "--json")
+    assert [run["outcome"] for run in story["runs"]] == ["failed", "done"]
+    assert story["diagnostics"] == []
+    assert "release_key('k')" in cli("show", failed.id)
+    assert "release_key('k')" in cli("status")
+    assert cli("status", "--json")["fault_counts"] == {"held_key": 1}
+
+    def listed(*words):
+        return [row["id"] for row in cli("jobs", "--json", *words)]
+
+    assert listed() == [3, 2, 1]
+    assert listed("--limit", 1) == listed("--batch", "b") == [3]
+    assert listed("--state", "failed") == listed("--key", "k") == [failed.id]
+    assert listed("--event-id", "e", "--since", "1h") == [job.id]
+    assert listed("--until", "2001-01-01") == []
+
+
+def test_job_text_stays_text(ledger, cli, broken, drain):
+    job = broken.using(key=HOSTILE, queue=HOSTILE).submit(HOSTILE)
+    ledger.ref(HOSTILE).submit()
+    drain()
+    for words, code in [
+        (["status"], 0),
+        (["jobs"], 0),
+        (["pause", HOSTILE], 0),
+        (["pause", "typo"], 2),
+        (["doctor"], 1),
+        (["show", job.id], 0),
+    ]:
+        printed = cli(*words, code=code)
+        assert "[/red][link=x]:smile:" in printed, words
+        assert not any(bad in printed for bad in ("\x1b]", "\x1b[2J", "\x9b", "\r", "\u202e")), (
+            words
+        )
+
+
+def test_repairing(ledger, sql, cli):
+    ledger.submit_many([ledger.ref(name).request() for name in "aaab"])
+    assert cli("cancel", "--task", "a", "--dry-run", "--json") == {"matched": 3}
+    assert cli("cancel", 1, 99, "--dry-run", "--json", code=1) == {"matched": 1, "not_found": 1}
+    assert sql("table audit") == []
+    assert cli("cancel", "--task", "a", "--why", "typo") == "3 cancelled.\n"
+    assert cli("cancel", 1, "--json", code=1) == {"already_settled": 1}
+    assert cli("retry", "--task", "a") == "No job matches.\n"
+    assert cli("retry", 1) == "1 retried.\n"
+    assert cli("retry", "--state", "cancelled", "--json") == {"retried": 2}
+    assert sql("select count(*) from audit where why = 'typo'") == [(3,)]
+    assert cli("pause", "next", "--new", "--json")["answer"] == "paused"
+    assert "next (paused)" in cli("status")
+    assert cli("resume", "next") == "Queue next: resumed.\n"
+
+
+def test_pruning(cli, echo, broken, drain):
+    echo.submit()
+    broken.submit()
+    drain()
+    assert cli("prune", "--older-than", "1h") == "Pruned 0 done jobs.\n"
+    assert cli("prune", "--older-than", "0s", "--dry-run") == "Would prune 1 done jobs.\n"
+    assert cli("prune", "--older-than", "0s", "--json")["pruned"] == 1
+    assert [job["state"] for job in cli("jobs", "--json")] == ["failed"]
+    assert cli("retention", "done=1w", "failed=1h", "--json") == {
+        "done": "7 days",
+        "failed": "01:00:00",
+        "cancelled": None,
+        "event_ids": "30 days",
+    }
+    assert cli("retention", "done=default", "--json")["done"] is None
+
+
+def test_mistakes_have_exit_codes(cli):
+    for words in (
+        ["cancel"],
+        ["cancel", 1, "--task", "a"],
+        ["cancel", "--task", ""],
+        ["show", "x"],
+        ["show", 2**63],
+        ["jobs", "--since", "yesterday"],
+        ["jobs", "--key", "\udcff"],
+        ["prune"],
+        ["prune", "--older-than", "30"],
+        ["prune", "--older-than", "999999999w"],
+        ["prune", "--older-than", "1d", "--state", "pending"],
+        ["retention", "pending=1d"],
+    ):
+        assert "Error" in cli(*words, code=2)
+    assert "there is no job 5" in cli("show", 5, code=1)
+    assert "jobledger migrate" in cli("status", schema="absent", code=1)
+    assert "jobledger migrate" in cli("doctor", schema="absent", code=1)
+    cli("status", url=f"postgresql://127.0.0.1:{free_port()}/none", code=3)
+
+
+def test_watch_goes_on_until_interrupted(ledger, postgres_url):
+    words = ["status", "--watch", "--interval", "0.1", "--json", "--schema", ledger.schema]
+    command = [sys.executable, "-m", "jobledger", *words, "--url", postgres_url]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+        try:
+            assert json.loads(watcher.stdout.readline())["queues"] == []
+            ledger.ref("t").submit()
+            wait_until(lambda: json.loads(watcher.stdout.readline())["queues"])
+            watcher.send_signal(signal.SIGINT)
+            assert watcher.wait(20) == 0
+        finally:
+            watcher.kill()
+
+
+@pytest.fixture
+def examine(cli):
+    def examine(check, code, **options):
+        findings = cli("doctor", "--json", code=code, **options)
+        return " ".join(f["detail"] for f in findings if f["check"] == check and f["level"] != "ok")
+
+    return examine
+
+
+def test_doctor_on_relays_and_settings(sql, postgres_url, examine, stranger):
+    assert examine("relays", 1) == "none is alive"
+    stranger("t")
+    assert examine("relays", 0) == ""
+    careless = (
+        f"{postgres_url}{'&' if '?' in postgres_url else '?'}options=-csynchronous_commit%3Doff"
+    )
+    assert "synchronous_commit is off" in examine("settings", 1, url=careless)
+    sql("update incarnation set renewed_at = now() - interval '1 h'")
+    assert "process 7 on far has been silent" in examine("relays", 1)
+
+
+def test_doctor_names_what_holds_vacuum_back(sql, connect, examine, stranger, monkeypatch):
+    monkeypatch.setattr(examining, "DEAD_ROWS", 50)
+    stranger("t")
+    connect().execute("select pg_current_xact_id()")
+    sql("select submit('t') from generate_series(1, 100)")
+    sql("select cancel(id), pg_stat_force_next_flush() from jobs")
+    said = wait_until(lambda: examine("bloat", 0))
+    assert "table effect has" in said
+    assert "vacuum cannot pass backend" in said

@@ -1,0 +1,120 @@
+"""Each fault appears, and its remedy works as pasted into a connection with no search path."""
+
+import psycopg
+import pytest
+
+from jobledger import Fail
+
+
+@pytest.fixture
+def mend(sql, postgres_url):
+    def mend(kind):
+        (fault,) = sql("select * from faults where kind = %s", kind)
+        assert fault.since and fault.detail
+        assert fault.remedy.isascii() and fault.remedy.isprintable()
+        with psycopg.connect(postgres_url, autocommit=True) as connection:
+            connection.execute(fault.remedy)
+        return fault
+
+    return mend
+
+
+def kinds(sql):
+    return [row.kind for row in sql("select kind from faults order by 1")]
+
+
+@pytest.mark.parametrize("key", ["it's \\ 100% :x $$'); --", "a\n\x1b[2J  é\u202e"])
+def test_held_key(sql, mend, broken, echo, drain, key):
+    holder, behind = broken.using(key=key).submit(), echo.using(key=key).submit("went on")
+    drain()
+    fault = mend("held_key")
+    assert (fault.job_id, fault.key) == (holder.id, key)
+    drain()
+    assert behind.result(0) == "went on"
+    assert kinds(sql) == []
+    assert sql("select action, subject from audit") == [("release_key", key)]
+
+
+def test_silent_relay_then_held_job(sql, mend, echo, drain, stranger, claim):
+    job = echo.using(key="k").submit("again")
+    relay = stranger("echo", hold_on_crash=True)
+    claim(relay, "echo")
+    assert kinds(sql) == []
+    sql("update incarnation set renewed_at = now() - interval '1 hour'")
+    assert sql("select status, runs from incarnations") == [("expired", 1)]
+    mend("unrecovered_runs")
+    drain()
+    assert kinds(sql) == ["held_job"]
+    assert job.snapshot().waiting_on.startswith("held")
+    assert sql("select held_at from owners")[0].held_at
+    mend("held_job")
+    drain()
+    assert job.result(0) == "again"
+    assert kinds(sql) == []
+
+
+@pytest.mark.parametrize("key", ["k", None])
+def test_exhausted_delivery(ledger, sql, mend, drain, key):
+    tries = []
+
+    @ledger.task
+    async def receive(n: int):
+        tries.append(n)
+        if len(tries) == 1:
+            raise Fail("down")
+
+    ledger.subscribe("billing", "a.*", receive)
+    ledger.publish("a.b", {"n": 1}, key=key)
+    drain()
+    assert kinds(sql) == ["exhausted_delivery"]
+    mend("exhausted_delivery")
+    drain()
+    assert (tries, kinds(sql)) == ([1, 1], [])
+
+
+def test_run_that_will_not_stop(sql, mend, echo, drain, stranger, claim):
+    job = echo.submit()
+    claim(stranger("echo", stop_grace=600), "echo")
+    assert job.cancel() == "stopping"
+    assert kinds(sql) == []
+    sql("update signal set at = at - interval '601 s'")
+    mend("will_not_stop")
+    drain()
+    assert (job.snapshot().state, kinds(sql)) == ("cancelled", [])
+
+
+@pytest.mark.parametrize("key", ["k", None])
+def test_unserved_task(ledger, sql, mend, stranger, key):
+    stranger("served")
+    served = ledger.ref("served").submit()
+    job = ledger.ref("no one's\n%s").using(key=key).submit()
+    assert mend("unserved_task").job_id == job.id
+    assert (job.snapshot().state, served.snapshot().state) == ("cancelled", "pending")
+    assert kinds(sql) == []
+
+
+def test_unserved_subscription_and_unrouted_message(ledger, sql, mend, echo, drain):
+    sql("insert into subscription (name, pattern, regex, queue) values ('gone', 'a', '^a$', 'q')")
+    ledger.publish("a", 1)
+    ledger.publish("b", 1)
+    drain()
+    assert kinds(sql) == ["unrouted_message", "unserved_subscription"]
+    mend("unrouted_message")
+    mend("unserved_subscription")
+    assert kinds(sql) == sql("select * from subscription") == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "session"),
+    [
+        ("idle_fault", {"recovery": "idle_fault"}),
+        ("exhausted_completion", {"delivery": "exhausted"}),
+    ],
+)
+def test_faulty_agent(ledger, sql, mend, echo, drain, stranger, claim, kind, session):
+    job = ledger.ref("t").submit()
+    claim(stranger("t", kind="agent", external=True), "t", agent="idle", **session)
+    assert mend(kind).job_id == job.id
+    drain()
+    assert sql("select outcome from runs") == [("crashed",)]
+    assert kind not in kinds(sql)

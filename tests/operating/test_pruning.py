@@ -1,0 +1,129 @@
+import pytest
+
+from jobledger import JobNotFound, current_run
+from jobledger.store import tidying
+from jobledger.store.tables import metadata
+from tests.waiting import wait_until
+
+
+@pytest.fixture
+def prune(run, monkeypatch):
+    monkeypatch.setattr(tidying, "PRUNE_CHUNK", 3)
+
+    def prune(age=0, states=tidying.SETTLED, dry_run=False):
+        pruning = tidying.Pruning(states, age, dry_run)
+        run(pruning.begin(None, None))
+        while run(pruning.step()):
+            pass
+        return pruning.pruned
+
+    return prune
+
+
+def ids(sql):
+    return [row.id for row in sql("select id from jobs order by id")]
+
+
+def test_only_old_jobs_in_the_given_states_go(ledger, sql, prune, echo, broken, drain):
+    failed = ledger.submit_many([broken.request() for _ in range(4)])
+    late = ledger.submit_many([echo.request() for _ in range(7)])
+    ledger.submit_many([echo.request() for _ in range(7)])
+    holder, pending = broken.using(key="k").submit(), echo.using(delay=600).submit()
+    drain()
+    sql("update job set accepted_at = accepted_at - interval '2 h'")
+    sql(
+        "update outcome set settled_at = settled_at - interval '2 h' where job_id <> all(%s)",
+        [job.id for job in late],
+    )
+    assert prune(3600, ["done"], dry_run=True) == 7
+    assert len(ids(sql)) == 20
+    assert prune(3600, ["done"]) == 7
+    assert ids(sql) == [job.id for job in (*failed, *late, holder, pending)]
+    assert prune() == 11
+    assert ids(sql) == [holder.id, pending.id]
+    with pytest.raises(JobNotFound, match="pruned"):
+        late[0].snapshot()
+
+
+def test_no_table_remembers_a_pruned_job(ledger, sql, prune, drain):
+    @ledger.task(backoff=0)
+    def busy():
+        run = current_run()
+        run.step("s", lambda: 1)
+        run.emit("chunk")
+        if run.attempt == 1:
+            raise ValueError
+
+    job = busy.using(key="k", on_busy="reject", event_id="e").submit()
+    job.cancel()
+    job.retry()
+    drain()
+    sql("insert into agent_event values (%s, 1, 'e')", job.id)
+    sql("insert into agent_run values (gen_random_uuid(), 1, %s, 1)", job.id)
+    sql(
+        """insert into diagnostic (job_id, incarnation, sequence, generation, seq, kind, verdict, reason)
+        values (%s, gen_random_uuid(), 1, 1, 1, 'ready', 'ignored', 'no_op')""",
+        job.id,
+    )
+    sql("update incarnation set ended_at = now() - interval '8 days', cleared = true")
+    sql("select set_retention('event_ids', '0')")
+    assert prune() == 1
+    for name, table in metadata.tables.items():
+        if "job_id" in table.columns:
+            assert sql(f"select * from {name} where job_id is not null") == [], name
+    assert sql("table job") == sql("table incarnation") == sql("table pruned_events") == []
+
+
+def test_an_event_id_outlives_its_job_by_thirty_days(sql, run, prune, echo, drain):
+    submit = echo.using(event_id="e").submit
+    first = submit()
+    drain()
+    sql("update event set accepted_at = accepted_at - interval '1 year'")
+    assert prune() == 1
+    sql("update pruned_events set pruned_at = pruned_at - interval '29 days'")
+    run(tidying.tidy())
+    assert (submit().id, ids(sql)) == (first.id, [])
+    sql("update pruned_events set pruned_at = pruned_at - interval '2 days'")
+    run(tidying.tidy())
+    assert not submit().duplicate
+
+
+def test_members_wait_for_their_final_job(ledger, sql, prune, echo, drain):
+    batch = ledger.batch("b")
+    batch.add([echo.request(str(n)) for n in range(7)])
+    drain()
+    assert prune() == 0
+    batch.seal(ledger.ref("final").request())
+    wait_until(lambda: drain() or sql("select final_job_id from batches")[0].final_job_id)
+    assert prune() == 0
+    sql("select cancel(final_job_id) from batches")
+    assert prune() == 8
+    assert batch.add([echo.request("0")]) == 0
+    sql("update batch set finished_at = finished_at - interval '31 days'")
+    prune()
+    assert sql("table batch") == sql("select from batch_request") == []
+
+
+def test_a_job_that_is_being_retried_is_skipped(sql, connect, prune, broken, drain):
+    job = broken.submit()
+    drain()
+    operator = connect()
+    operator.execute("select retry(%s)", [job.id])
+    assert prune() == 0
+    operator.commit()
+    assert job.snapshot().state == "pending"
+
+
+def test_relays_apply_retention_only_once_it_is_set(ledger, sql, run, monkeypatch, echo, broken):
+    monkeypatch.setattr(tidying, "TIDY_EVERY", 0.05)
+    monkeypatch.setattr(tidying, "PRUNE_CHUNK", 7)
+    failed = ledger.submit_many([broken.request() for _ in range(10)])
+    ledger.submit_many([echo.request() for _ in range(40)])
+    with ledger.relay():
+        wait_until(lambda: not sql("select from jobs where state = 'pending'"))
+        run(tidying.tidy())
+        assert len(ids(sql)) == 50
+        sql("select set_retention('done', '0'), set_retention('failed', '1 day') as also")
+        for _ in range(2):
+            wait_until(lambda: ids(sql) == [job.id for job in failed])
+            ledger.submit_many([echo.request() for _ in range(40)])

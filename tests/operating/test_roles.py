@@ -1,0 +1,124 @@
+import psycopg
+import pytest
+from psycopg.errors import InsufficientPrivilege
+from sqlalchemy import make_url
+
+from jobledger import Ledger, LedgerError, current_run
+
+SECRET = "hunter2"
+
+
+@pytest.fixture
+def role(sql, schema, postgres_url):
+    """Gives a new role the access, and returns its URL."""
+    name = f"{schema}-Role"
+    sql(f"create role \"{name}\" login password 'test'")
+
+    def role(access):
+        sql("select grant_access(%s, %s)", name, access)
+        url = make_url(postgres_url).set(username=name, password="test")
+        return url.render_as_string(hide_password=False)
+
+    role.name = name
+    yield role
+    sql(f'drop owned by "{name}"; drop role "{name}"')
+
+
+def connect_as(url, schema):
+    return psycopg.connect(url, autocommit=True, options=f"-c search_path={schema}")
+
+
+def callable_entries(connection):
+    """The functions that would run with the owner's rights."""
+    rows = connection.execute("""select proname from pg_proc
+        where pronamespace = current_schema()::regnamespace and prosecdef
+            and has_function_privilege(oid, 'execute')""")
+    return {name for (name,) in rows}
+
+
+def readable(connection):
+    rows = connection.execute("""select relname from pg_class
+        where relnamespace = current_schema()::regnamespace and relkind in ('r', 'v')
+            and has_any_column_privilege(oid, 'select')""")
+    return {name for (name,) in rows}
+
+
+@pytest.fixture
+def secrets(ledger, sql, broken, drain):
+    """Puts the secret everywhere that a job can leave text."""
+
+    @ledger.task
+    def leaky(value: str) -> str:
+        current_run().step("s", lambda: value)
+        current_run().emit(value)
+        return value
+
+    jobs = leaky.submit(SECRET), broken.using(key="k").submit(SECRET)
+    ledger.publish("a", SECRET)
+    sql("insert into subscription (name, pattern, regex, queue) values ('s', 'job.#', '^job', 'q')")
+    ledger.batch("b").seal(leaky.request(SECRET))
+    drain()
+    return jobs
+
+
+def test_submitter(role, schema, sql):
+    url = role("submit")
+    theirs = Ledger(url, schema)
+    theirs.queue("default", max_pending=100)
+    job = theirs.ref("t").using(key="k", event_id="e").submit()
+    theirs.publish("a", 1)
+    theirs.batch("b").add([theirs.ref("t").request()])
+    with connect_as(url, schema) as connection:
+        connection.execute("select submit('t'), publish('a', '1')")
+        with connection.transaction():
+            theirs.ref("t").using(tx=connection).submit()
+        assert readable(connection) == set()
+        assert not {name for name in callable_entries(connection) if name.startswith("read_")}
+    for refused in (job.cancel, job.snapshot, job.result, theirs.queue("default").pause):
+        with pytest.raises(LedgerError, match="permission denied"):
+            refused()
+    theirs.close()
+    assert sql("select count(*) from jobs") == [(6,)]
+
+
+def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
+    url = role("read")
+    assert all(SECRET in str(sql(f"table {view}")) for view in ("jobs", "runs", "steps"))
+    with connect_as(url, schema) as connection:
+        assert readable(connection) >= {"jobs", "faults", "queues", "audit", "batches"}
+        for view in readable(connection):
+            assert SECRET not in str(connection.execute(f"table {view}").fetchall()), view
+        probe = "select from jobs where concat(args, result, error) ~ %s"
+        assert connection.execute(probe, [SECRET]).fetchall() == []
+        assert callable_entries(connection) == {
+            "describe_ledger",
+            "count_backlog",
+            "find_faults",
+            "find_jobs",
+        }
+    for words in (["status"], ["jobs"], *(["show", job.id] for job in secrets)):
+        assert SECRET not in cli(*words, url=url)
+    assert "(hidden)" in cli("show", secrets[1].id, url=url)
+    assert "held_key" in cli("doctor", url=url, code=1)
+    assert "permission denied" in cli("retry", secrets[1].id, url=url, code=1)
+
+
+def test_repairer(role, schema, sql, secrets, cli):
+    url = role("repair")
+    assert SECRET in cli("show", secrets[0].id, url=url)
+    with connect_as(url, schema) as connection:
+        for (remedy,) in connection.execute("select remedy from faults").fetchall():
+            connection.execute(remedy)
+        assert sql("select * from faults") == []
+        assert sql("select distinct who from audit") == [(role.name,)]
+        for refused in ("select submit('t')", "delete from job", "update outcome set error = ''"):
+            with pytest.raises(InsufficientPrivilege):
+                connection.execute(refused)
+        cli("pause", "default", url=url)
+        cli("retention", "done=1d", url=url)
+        assert cli("prune", "--older-than", "0s", "--json", url=url)["pruned"] > 0
+        sql("select revoke_access(%s)", role.name)
+        with pytest.raises(InsufficientPrivilege):
+            connection.execute(f"table {schema}.jobs")
+    sql("select grant_access(%s, 'read')", role.name)
+    assert SECRET not in cli("show", secrets[1].id, url=url)

@@ -1,0 +1,141 @@
+import pytest
+
+from jobledger import Retry, current_run
+from jobledger.store import inspecting, tidying
+from jobledger.store.inspecting import Filters
+
+
+def waiting_on(job):
+    return job.snapshot().waiting_on
+
+
+def test_waiting_on_names_each_reason(ledger, sql, stranger, claim):
+    task = ledger.ref("t")
+    first, second = task.using(key="k").submit(), task.using(key="k").submit()
+    assert waiting_on(first).startswith("unserved")
+    assert waiting_on(second) == f"behind job {first.id}"
+    assert waiting_on(task.using(delay=600).submit()).startswith("not due until 2")
+
+    relay = stranger("t", queues=["default"], global_concurrency=1)
+    assert waiting_on(first).startswith("ready")
+    assert waiting_on(task.using(queue="other").submit()).startswith("unserved")
+    ledger.queue("default").pause()
+    assert waiting_on(first).startswith("paused")
+    ledger.queue("default").resume()
+
+    assert claim(relay, "t", concurrency=1) == first.id
+    assert waiting_on(first) == "running"
+    assert waiting_on(task.submit()) == "limit: global_concurrency"
+    assert sql("select key, phase, job_id, waiting from owners") == [("k", "running", first.id, 1)]
+    first.cancel()
+    assert waiting_on(first) == "stopping: cancel"
+    assert sql("select phase from owners") == [("stopping",)]
+    second.cancel()
+    assert waiting_on(second) is None
+
+
+def test_waiting_on_a_rate(ledger, stranger, claim):
+    relay = stranger("t", global_rate=1, rate_period=600)
+    ledger.ref("t").submit()
+    claim(relay, "t", rate=1)
+    assert waiting_on(ledger.ref("t").submit()) == "limit: global_rate"
+
+
+def test_what_a_relay_leaves_waiting(ledger, sql, broken, echo, drain):
+    @ledger.task
+    async def later():
+        raise Retry(after=600)
+
+    holder = broken.using(key="k").submit()
+    merged, leader = (echo.using(key="k", on_busy="coalesce").submit() for _ in range(2))
+    snoozed, message = later.submit(), ledger.publish("a.b", 1)
+    drain()
+    assert waiting_on(leader) == f"behind job {holder.id}, which holds the key"
+    assert waiting_on(merged) == f"merged into job {leader.id}"
+    assert waiting_on(snoozed).startswith("backoff until 2")
+    assert waiting_on(message) == "unrouted"
+    assert sql("select name, pending, scheduled, waiting, held, failed from queues order by 1") == [
+        ("default", 3, 1, 2, 0, 1),
+        ("messages", 1, 0, 0, 1, 0),
+    ]
+
+
+def test_a_relay_does_not_serve_an_external_task(ledger, stranger):
+    job = ledger.ref("t").submit()
+    stranger("t", external=True)
+    assert waiting_on(job).startswith("unserved")
+    stranger("t", kind="agent", external=True)
+    assert waiting_on(job).startswith("ready")
+
+
+def test_runs_and_the_latest_session(ledger, sql, drain):
+    @ledger.task(backoff=0)
+    async def flaky():
+        if current_run().attempt < 3:
+            raise ValueError("not yet")
+
+    flaky.submit()
+    drain()
+    assert sql("select generation, outcome, error ~ 'not yet' from runs order by 1") == [
+        (1, "failed", True),
+        (2, "failed", True),
+        (3, "done", None),
+    ]
+    assert sql("select generation, agent, lifecycle from sessions") == [(3, "gone", "exited")]
+
+
+def test_folding_the_tally_changes_no_count(ledger, sql, run, echo, broken, drain):
+    ledger.submit_many([echo.request() for _ in range(5)] + [broken.request()])
+    drain()
+    ledger.ref("other").submit().cancel()
+    echo.using(delay=600).submit()
+    sql("update minute_count set pending = null")
+    sql("insert into minute_count (minute, queue) values (now() - interval '8 days', 'old')")
+    before = run(inspecting.totals())
+    assert [(row["state"], row["jobs"]) for row in before] == [
+        ("failed", 1),
+        ("done", 5),
+        ("cancelled", 1),
+    ]
+    run(tidying.tidy())
+    assert sql("select * from tally") == sql("select * from history where queue = 'old'") == []
+    assert run(inspecting.totals()) == before
+    minutes = run(inspecting.history(5))
+    assert len(minutes) == 5
+    assert [sum(row[state] for row in minutes) for state in tidying.SETTLED] == [5, 1, 1]
+    assert [row["pending"] for row in minutes if row["pending"] is not None] == [1]
+
+
+def test_each_public_view_has_a_comment(sql):
+    for view in "jobs runs sessions steps owners outbox incarnations queues faults audit".split():  # noqa: SIM905
+        assert sql("select obj_description(%s::regclass) as said", view)[0].said
+
+
+@pytest.mark.parametrize("scan", [3, 10_000])
+def test_paging_finds_what_the_view_holds(ledger, sql, run, monkeypatch, scan):
+    sql("""select submit('t' || n % 3, key => case when n % 4 > 0 then 'k' || n % 2 end,
+        event_id => case when n < 4 then 'e' end, queue => case when n % 5 = 0 then 'q' end)
+        from generate_series(1, 60) n""")
+    sql(
+        "select repair_jobs('cancel', array(select generate_series(31, 60, 2)::bigint), null, null)"
+    )
+    sql("select repair_jobs('cancel', array(select generate_series(1, 20, 3)::bigint), null, null)")
+    monkeypatch.setattr(inspecting, "SCAN", scan)
+    for filters, where in [
+        (Filters(), "true"),
+        (Filters(state="pending", task="t1"), "state = 'pending' and task = 't1'"),
+        (Filters(state="cancelled"), "state = 'cancelled'"),
+        (Filters(state="done"), "false"),
+        (Filters(key="k1", state="cancelled"), "key = 'k1' and state = 'cancelled'"),
+        (Filters(key="k0", queue="q"), "key = 'k0' and queue = 'q'"),
+        (Filters(event_id="e", key="k1"), "event_id = 'e' and key = 'k1'"),
+        (Filters(waiting_on="behind"), "waiting_on ~ '^behind'"),
+        (Filters(queue="default"), "queue = 'default'"),
+    ]:
+        expected = [row.id for row in sql(f"select id from jobs where {where} order by id")]
+        found, after = run(inspecting.search(filters, limit=2))
+        while after:
+            page, after = run(inspecting.search(filters, after, limit=2))
+            found += page
+        assert sorted(job["id"] for job in found) == expected, filters
+        assert run(inspecting.matching_ids(filters)) == expected
