@@ -110,7 +110,7 @@ class Batch:
     def add(self, requests: Iterable[Request[Any]], *, tx: Any = UNSET) -> int:
         """Add the requests that the batch lacks, a chunk at a time, and return how many.
 
-        Equal requests in one call all count; those that an earlier call brought are not added again.
+        Equal requests in one call all count; those of an earlier call are not added again.
         """
         adding = _Pass(self.name)
         for request in requests:

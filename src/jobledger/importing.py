@@ -45,10 +45,11 @@ def import_lines(
     source: IO[bytes],
     on_progress: Callable[[int, int | None], None],
 ) -> Imported:
-    """Add a job for each line, and seal the batch. `on_progress` gets lines done, and of how many."""
+    """Add a job for each line, and seal the batch. `on_progress` gets (lines, of how many)."""
     batch, database = Batch(catalog, batch_name), catalog.database
     check_task_name(task)
-    if database.run(batching.knows_whole_input(batch_name)) and not source.seekable():
+    knows_whole = database.run(batching.knows_whole_input(batch_name))
+    if knows_whole and not source.seekable():
         # The batch knows what all of its input must be, which a pipe shows only at its end.
         with tempfile.TemporaryFile() as copy:
             shutil.copyfileobj(source, copy)
@@ -78,6 +79,9 @@ def import_lines(
     with ThreadPoolExecutor(1) as writer:
         writing: Future[int] | None = None
         for part in parts():
+            if not lines and not part.lines and knows_whole is None:
+                # What a failed export leaves must not use the name up.
+                return Imported(0, 0)
             added += writing.result() if writing else 0
             on_progress(lines, total)
             if digests and digests.get(part.number) != part.digest:
@@ -128,7 +132,8 @@ def read_lines(source: IO[bytes], limits: Limits) -> Iterator[str]:
         except ValueError as error:
             cause = str(error).replace("at line 1 column", "at column")
             raise InvalidRequest(
-                f"line {number} is not JSON: {cause}; write one whole object a line, in UTF-8"
+                f"line {number} is not JSON: {cause}; write one whole object a line, in UTF-8, "
+                "with no NaN, Infinity, comments or enclosing array"
             ) from None
         if type(arguments) is not dict:
             raise InvalidRequest(

@@ -256,6 +256,23 @@ def test_an_open_transaction_on_one_batch_delays_no_other(ledger, sql, connect, 
     assert held.add([square.request(2)]) == 1
 
 
+def test_a_member_that_adds_to_its_own_batch_cannot_block_a_cancel(ledger, square, members):
+    holds_the_batch = threading.Event()
+
+    @ledger.task
+    async def crawl(n: int):
+        await ledger.batch("b").aadd([square.request(n + 1)])
+        holds_the_batch.set()
+        await asyncio.Event().wait()
+
+    ledger.batch("b").add([crawl.request(0)])
+    with ledger.relay():
+        assert holds_the_batch.wait(20)
+        assert ledger.batch("b").cancel() == 1
+        assert ledger.batch("b").wait(20).state == "cancelled"
+    assert members() == {0: 1}
+
+
 def test_an_async_source_in_a_callers_transaction(ledger, postgres_url, square, members):
     async def source(count):
         for n in range(count):

@@ -130,3 +130,8 @@ def test_a_batch_that_python_filled_is_a_conflict(ledger, load):
     ledger.batch("b").add([ledger.ref("t").request(n=0)])
     with pytest.raises(EventConflict):
         load(Pipe(lines([0])))
+
+
+def test_empty_input_leaves_the_name_free(load):
+    assert load(Pipe(b"\n")) == (0, 0)
+    assert load(Pipe(lines([0]))) == (1, 1)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jobledger.errors import EventConflict, InvalidRequest, JobNotFound, QueueFull
 from jobledger.store.deciding import Written
-from jobledger.store.query import Operation, Query, Rows, array, call
+from jobledger.store.query import Operation, Query, Rows, array, call, value_of
 from jobledger.store.submitting import join_requests, refusal_error
 
 _READ_BATCH = """
@@ -36,8 +36,9 @@ def add_part(
     return (yield from _change(name, query))
 
 
-def knows_whole_input(name: str) -> Operation[bool]:
-    return bool((yield call("knows_whole_input", name))[0][0])
+def knows_whole_input(name: str) -> Operation[bool | None]:
+    """None if there is no such batch."""
+    return value_of(call("knows_whole_input", name))
 
 
 def seal_batch(name: str, final: tuple[str, str, str] | None) -> Operation[int]:

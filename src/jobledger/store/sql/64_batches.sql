@@ -131,7 +131,7 @@ end $$;
 create or replace function knows_whole_input(batch_name text) returns boolean
 language plpgsql @entry as $$
 begin
-    return exists (select from batch where name = batch_name and input_digest is not null);
+    return (select input_digest is not null from batch where name = batch_name);
 end $$;
 
 create or replace function seal_batch(its_id text, digest text, heads text, body text) returns text
@@ -195,6 +195,15 @@ begin
     return finished;
 end $$;
 
+-- The next IDs of a batch's members, asked for in a form that only their own index can answer.
+create or replace function page_members(its_id bigint, after bigint) returns bigint[]
+language plpgsql as $$
+begin
+    return array(
+        select id from job where (batch_id, id) > (its_id, after) and batch_id <= its_id
+        order by batch_id, id limit 2000);
+end $$;
+
 -- Cancels the next page of members. `last_id` is null once there is none, and none can be added.
 create or replace function cancel_members(
     batch_name text, after bigint, who text, why text, out last_id bigint, out stopped bigint
@@ -206,7 +215,7 @@ begin
     perform commit_durably();
     if b.cancelled_at is null then
         -- A running member may hold the row until it is stopped, so wait only at the end.
-        if exists (select from job where batch_id = b.id and id > after) then
+        if page_members(b.id, after) <> '{}' then
             perform from batch where id = b.id for no key update skip locked;
         else
             perform from batch where id = b.id for no key update;
@@ -219,7 +228,7 @@ begin
             end if;
         end if;
     end if;
-    members := array(select id from job where batch_id = b.id and id > after order by id limit 2000);
+    members := page_members(b.id, after);
     last_id := members[cardinality(members)];
     select count(*) into stopped from repair_jobs('cancel', members, who, why)
     where answer <> 'already_settled';
@@ -251,8 +260,9 @@ declare
 begin
     for job_id, task, state, args, result, error in
         select j.id, j.task, coalesce(o.state, 'pending'), j.args::text, o.result::text, o.error
-        from job j left join lateral (select * from outcome t where t.job_id = j.id offset 0) o on true
-        where j.batch_id = its_id and j.id > after order by j.id limit 2000
+        from unnest(page_members(its_id, after)) as m (id)
+        cross join lateral (select * from job t where t.id = m.id offset 0) j
+        left join lateral (select * from outcome t where t.job_id = m.id offset 0) o on true
     loop
         return next;
         bytes := bytes + octet_length(args) + coalesce(octet_length(result), octet_length(error), 0);
