@@ -88,11 +88,8 @@ async def bare_celery(url: str, count: int) -> float:
 def delivery_rate(count: int, env: dict[str, str]) -> float:
     """From the routing of the first message to the settling of the last delivery."""
     bench.reset()
-    bench.sql(
-        f"select count({SCHEMA}.publish('order.paid', json_build_object('n', n, 'text', %s::text))) "
-        "from generate_series(1, %s) n",
-        *(TEXT, count),
-    )
+    publish = f"{SCHEMA}.publish('order.paid', json_build_object('n', n, 'text', %s::text))"
+    bench.sql(f"select count({publish}) from generate_series(1, %s) n", TEXT, count)
     bench.drain(count, app="subscriber", env=env)
     ((seconds,),) = bench.sql(
         f"select date_part('epoch', max(settled_at) - min(accepted_at)) from {SCHEMA}.jobs "

@@ -149,11 +149,15 @@ class Claimer(Duty):
             lanes_of[self._crew.pool_for(self._tasks[lane.task], lane.isolated)].append(lane)
         plan: list[tuple[Lane, Pool]] = []
         for pool, lanes in lanes_of.items():
-            ahead, free_slots = pool.ahead(), pool.slots - pool.held
+            # A job that must not be prefetched needs a free slot, so nothing may queue for them.
+            holds = any(lane.rules.policy.hold_on_crash for lane in lanes)
+            ahead, free_slots = 0 if holds else pool.ahead(), pool.slots - pool.held
             # Wait for room for a batch that is worth a statement.
             if free_slots + ahead > ahead // 2:
                 room = min(free_slots + ahead, MOST_PER_CLAIM)
-                plan += [(lane, pool) for lane in self._lanes.share(lanes, room, free_slots)]
+                # Behind short jobs, the front of the queue is as good as a free slot.
+                at_once = max(free_slots, min(ahead, pool.slots) // 2)
+                plan += [(lane, pool) for lane in self._lanes.share(lanes, room, at_once)]
         return plan
 
     async def _claim(self, plan: list[tuple[Lane, Pool]]) -> None:
