@@ -77,9 +77,10 @@ begin
 end $$;
 
 -- Ends the agents that were silent for a whole lease in which this server could have heard them.
+-- One that serves none of an agent's tasks, such as a dashboard, is not the one that it calls.
 -- The server passes back what it was last given; a longer gap than `most_gap` starts the time anew.
 create or replace function judge_agents(
-    most_gap float8, inout judged_at timestamptz, inout listening_since timestamptz
+    served text[], most_gap float8, inout judged_at timestamptz, inout listening_since timestamptz
 ) language plpgsql @entry as $$
 declare
     at timestamptz := clock_timestamp();
@@ -88,7 +89,7 @@ declare
     silent uuid[] := array(
         select id from incarnation
         where not cleared and kind = 'agent' and ended_at is null
-            and greatest(renewed_at, since) + lease < at
+            and greatest(renewed_at, since) + lease < at and (tasks ?| served or tasks = '{}')
         limit 5000 for no key update skip locked);
 begin
     if silent <> '{}' then

@@ -105,6 +105,7 @@ class Leases:
         listened, self._listened = self._listened, ()
         if not listened or now - (self._renewing_since or now) > slack:
             listened = (None, None)
-        (answer,) = await self._judging.run(rows_of(call("judge_agents", tick + slack, *listened)))
+        judging = call("judge_agents", list(self._catalog.external), tick + slack, *listened)
+        (answer,) = await self._judging.run(rows_of(judging))
         # A renewal that failed meanwhile has left its mark.
         self._listened = self._listened or tuple(answer)
