@@ -50,7 +50,7 @@ def test_an_open_cancel_of_a_merged_job_stalls_no_settling(ledger, work, connect
         chain = [work("a")]
         for name in ("b", "c"):
             chain.append(work(name, on_busy="coalesce"))
-            wait_until(lambda: chain[-2].snapshot().waiting_on == "merged")
+            wait_until(lambda: chain[-2].snapshot().waiting_on.startswith("merged"))
         operator.execute("select cancel(%s)", [chain[1].id])
         work.finish("head?")
         wait_until(lambda: "c" in work.started)

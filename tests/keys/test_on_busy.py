@@ -114,7 +114,7 @@ def test_coalesce_merges_only_unstarted_jobs_of_its_task(ledger, work, leftovers
         chain = [plain]
         for name in "cde":
             chain.append(work(name, on_busy="coalesce"))
-            wait_until(lambda: chain[-2].snapshot().waiting_on == "merged")
+            wait_until(lambda: chain[-2].snapshot().waiting_on.startswith("merged"))
         work.finish("a?")
         assert [job.result(20) for job in chain] == ["e"] * 4
     assert (running.result(0), other_task.result(0)) == ("a?", "other")
@@ -136,7 +136,7 @@ def test_cancelling_in_a_chain_of_merges(ledger, work, leftovers, cancelled, don
         chain = [work("a")]
         for name in "bc":
             chain.append(work(name, on_busy="coalesce"))
-            wait_until(lambda: chain[-2].snapshot().waiting_on == "merged")
+            wait_until(lambda: chain[-2].snapshot().waiting_on.startswith("merged"))
         assert chain[cancelled].cancel() == "cancelled"
         work.finish("head?")
         wait_until(lambda: not leftovers())

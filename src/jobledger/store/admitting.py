@@ -107,8 +107,3 @@ def add_subscriptions(specs: Iterable[TaskSpec]) -> Operation[None]:
 def _regex(pattern: str) -> str:
     wildcards = {"*": "[^.]+", "#": ".+"}
     return "^" + r"\.".join(wildcards.get(word, word) for word in pattern.split(".")) + "$"
-
-
-def add_subscription(name: str, pattern: str, queue: str) -> Operation[None]:
-    declared = {"name": name, "pattern": pattern, "regex": _regex(pattern), "queue": queue}
-    yield call("add_subscriptions", json.dumps([declared]))
