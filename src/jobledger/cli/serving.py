@@ -2,15 +2,17 @@
 
 import logging
 import os
+import resource
 import secrets
 import socket
+from contextlib import suppress
 
 import click
 
 from jobledger.cli.target import import_ledger, open_ledger, schema_option, url_option
 
-# Long polls and event streams never finish by themselves, and their clients come back.
-SHUTDOWN_SECONDS = 2
+# What open requests get at SIGTERM. The API ends its long polls and streams at once.
+SHUTDOWN_SECONDS = 5
 # Above the idle timeouts of common proxies and the heartbeat intervals of agents.
 KEEP_ALIVE_SECONDS = 75
 
@@ -55,25 +57,35 @@ def serve(target: str | None, url: str | None, schema: str, host: str, port: int
         access_log=False,
         server_header=False,
         ws="none",
+        backlog=4096,
         timeout_graceful_shutdown=SHUTDOWN_SECONDS,
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
     )
+    _allow_many_connections()
     with _listen(host, port) as listener:
         address = f"[{host}]" if ":" in host else host
         click.echo(f"Serving on http://{address}:{listener.getsockname()[1]}/")
         if not given_token:
             click.echo(f"Token: {token}")
-        try:
+        with suppress(KeyboardInterrupt):
             uvicorn.Server(config).run([listener])
-        except KeyboardInterrupt:
-            pass
+
+
+def _allow_many_connections() -> None:
+    """Each outside agent keeps one open, and the usual limit is about a thousand."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family)
     except OSError as error:
         raise click.ClickException(
             f"cannot listen: {error.strerror}; choose another --host or --port"
         ) from None
+    # Connections inherit it; asyncio does not set it for a socket that it was handed.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,36 @@
+// Keeps the page fresh. Everything else works without a script.
+
+const SECONDS = 5;
+
+function isInUse() {
+  return (
+    !getSelection().isCollapsed ||
+    document.activeElement.closest("main form") ||
+    document.querySelector("details[open]") ||
+    [...document.querySelectorAll("main *")].some((part) => part.scrollTop || part.scrollLeft) ||
+    [...document.querySelectorAll("main input")].some((field) => field.value !== field.defaultValue)
+  );
+}
+
+async function refresh() {
+  const warning = document.getElementById("stale");
+  try {
+    const response = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
+    if (response.status === 401) return location.reload();
+    warning.hidden = response.ok;
+    const page = new DOMParser().parseFromString(await response.text(), "text/html");
+    if (!response.ok || isInUse()) return;
+    for (const part of ["main", "footer"]) {
+      document.querySelector(part).replaceWith(page.querySelector(part));
+    }
+  } catch {
+    warning.hidden = false;
+  }
+}
+
+async function keepFresh() {
+  if (!document.hidden) await refresh();
+  setTimeout(keepFresh, SECONDS * 1000);
+}
+
+setTimeout(keepFresh, SECONDS * 1000);

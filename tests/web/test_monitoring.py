@@ -1,0 +1,78 @@
+import json
+from datetime import UTC, datetime, timedelta
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from jobledger import Fail
+from jobledger.web.charts import backlog_chart, throughput_chart
+from tests.waiting import wait_until
+from tests.web.serving import BEARER
+
+QUEUE = 'a "queue"\\\nof two lines'
+
+
+def scrape(client):
+    return {
+        (sample.name, *(value for _, value in sorted(sample.labels.items()))): sample.value
+        for family in text_string_to_metric_families(client.get("/metrics", BEARER).text)
+        for sample in family.samples
+    }
+
+
+def test_metrics_count_what_happened(client, ledger):
+    @ledger.task(queue=QUEUE)
+    def halve(n: int) -> int:
+        if n % 2:
+            raise Fail("odd")
+        return n // 2
+
+    ledger.submit_many([halve.request(n) for n in range(5)])
+    before = scrape(client)
+    assert before["jobledger_jobs_pending", QUEUE, "ready"] == 5
+    assert before["jobledger_oldest_ready_seconds", QUEUE] > 0
+    assert before["jobledger_faults", "unserved_task"] == 1
+    assert before["jobledger_incarnations", "relay", "alive"] == 0
+
+    ledger.relay().run(until_idle=True)
+    ledger.queue(QUEUE).pause()
+    after = scrape(client)
+    assert after["jobledger_jobs_pending", QUEUE, "ready"] == 0
+    assert after["jobledger_jobs_settled_total", QUEUE, "done", "halve"] == 3
+    assert after["jobledger_jobs_settled_total", QUEUE, "failed", "halve"] == 2
+    assert after["jobledger_queue_paused", QUEUE] == 1
+    assert ("jobledger_faults", "unserved_task") not in after
+
+
+def test_health_follows_the_relays(client, ledger):
+    @ledger.task(queue="mail")
+    def send() -> None: ...
+
+    response = client.get("/health")
+    assert (response.status, json.loads(response.text)) == (503, {"status": "no_relay"})
+    with ledger.relay(queues=["mail"]):
+        wait_until(lambda: client.get("/health").status == 200)
+        assert client.get("/health?queue=mail&task=send", BEARER).status == 200
+        for other in ("queue=video", "task=encode", "host=another"):
+            assert client.get(f"/health?{other}", BEARER).status == 503
+    assert client.get("/health").status == 503
+
+
+def test_charts_sum_throughput_and_keep_the_peak_backlog():
+    start = datetime(2030, 1, 1, tzinfo=UTC)
+    history = [
+        {
+            "minute": start + timedelta(minutes=n),
+            "done": 1000,
+            "failed": 0,
+            "cancelled": 0,
+            "pending": None,
+        }
+        for n in range(360)
+    ]
+    history[7] |= {"failed": 1, "pending": 70}
+    history[8] |= {"pending": 20}
+    throughput, backlog = throughput_chart(history), backlog_chart(history)
+    assert throughput.columns[1].caption == "00:06 UTC: 6,000 done, 1 failed, 0 cancelled"
+    done, failed = throughput.columns[1].bars
+    assert (throughput.ceiling, done.height) == (8000, 75) and failed.height > 1
+    assert [column.caption[11:] for column in backlog.columns[:2]] == ["no data", "70 pending"]
