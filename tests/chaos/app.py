@@ -84,7 +84,7 @@ async def in_coroutine(n: int, seconds: float):
         return result
 
 
-@task(isolation="process")
+@task(isolation="process", queue="children")
 def in_child(n: int, seconds: float):
     with witnessed(n) as result:
         time.sleep(seconds)

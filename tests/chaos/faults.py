@@ -79,9 +79,9 @@ def _drop_reply(match):
 
 
 KINDS = {
-    "kill": Kind("relay", 60, _end(signal.SIGKILL)),
-    "terminate": Kind("relay", 25, _end(signal.SIGTERM)),
-    "freeze": Kind("relay", 185, _freeze, _BRIEF),
+    "kill": Kind("relay", 50, _end(signal.SIGKILL)),
+    "terminate": Kind("relay", 20, _end(signal.SIGTERM)),
+    "freeze": Kind("relay", 200, _freeze, _BRIEF),
     "freeze-past-lease": Kind("relay", 30, _freeze, _PAST_LEASE),
     "postgres-crash": Kind("postgres", 20, _crash_postgres),
     "postgres-outage": Kind("postgres", 2, _crash_postgres, (LEASE * 2, LEASE * 3)),

@@ -44,10 +44,13 @@ class Relay:
     each life, as if on a new host, so only their lease can tell.
     """
 
-    def __init__(self, name, rig, is_neighbour):
-        self.name, self._rig, self._is_neighbour = name, rig, is_neighbour
+    def __init__(self, number, rig):
+        self.name, self._rig = f"relay-{number}", rig
+        self._is_neighbour = number < RELAYS / 2
+        # Child processes are slow to start, so only every other relay serves their queue.
+        self._queues = "--queue default" if number % 2 else ""
         self.proxy = Proxy(rig.postgres.port)
-        self.journal = rig.folder / f"{name}.journal"
+        self.journal = rig.folder / f"{self.name}.journal"
         self.journal.touch()
         self.lives = 0
         self._lock = threading.RLock()
@@ -67,7 +70,7 @@ class Relay:
             "CHAOS_JOURNAL": str(self.journal),
             "TMPDIR": str(host),
         }
-        options = f"--lease {LEASE} --grace 0.3 --db-connections 4".split()
+        options = f"--lease {LEASE} --grace 0.3 --db-connections 4 {self._queues}".split()
         self._log, self._last_signal = self._rig.folder / f"{life}.log", None
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -164,7 +167,7 @@ class Rig(ExitStack):
 
         self.callback(self._end_orphans)
         for number in range(RELAYS):
-            self.relays.append(Relay(f"relay-{number}", self, is_neighbour=number < RELAYS / 2))
+            self.relays.append(Relay(number, self))
             self.callback(self.relays[-1].close)
 
     def query(self, statement):

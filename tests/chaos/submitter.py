@@ -8,19 +8,19 @@ import psycopg
 
 from jobledger import Busy, DatabaseUnavailable
 from tests.chaos import app
-from tests.chaos.records import Order
+from tests.chaos.records import Order, grouped
 
 # For each sort of work: its share of a thousand orders, its tasks, and how many keys it has.
 WORK = {
-    "plain": (481, ["in_thread", "in_coroutine", "in_coroutine"], 0),
+    "plain": (581, ["in_thread", "in_coroutine", "in_coroutine"], 0),
     "child": (4, ["in_child"], 0),
-    "write": (100, ["writes_late", "writes_early"], 0),
+    "write": (60, ["writes_late", "writes_early"], 0),
     "late-write": (10, ["writes_late"], 0),
     "failure": (10, ["fails_once", "fails"], 0),
     "follow-up": (15, ["has_follow_up"], 0),
     "steps": (12, ["has_steps", "has_async_steps"], 0),
     "hold": (10, ["at_most_once"], 0),
-    "keyed": (160, ["in_thread", "in_coroutine", "in_coroutine", "writes_late"], 100),
+    "keyed": (120, ["in_thread", "in_coroutine", "in_coroutine", "writes_late"], 100),
     "replace": (15, ["in_coroutine", "writes_late"], 10),
     "coalesce": (15, ["in_coroutine"], 5),
     "reject": (8, ["in_coroutine"], 3),
@@ -31,7 +31,7 @@ WORK = {
     "rate": (10, ["few_a_second"], 0),
     "stream": (5, ["streams"], 0),
     "batch": (40, ["in_thread", "in_coroutine", "in_coroutine", "fails"], 0),
-    "message": (50, ["message"], 20),
+    "message": (30, ["message"], 20),
 }
 _LOST = (psycopg.OperationalError, DatabaseUnavailable)
 
@@ -55,7 +55,7 @@ class Submitter:
         began = time.monotonic()
         while not enough():
             time.sleep(max(0, began + self.accepted / rate - time.monotonic()))
-            self._submit_bundle()
+            self._submit_bundle(self._random.randint(1, max(1, rate // 4)))
             while self._cancels and self._cancels[0][0] <= len(self.orders):
                 self.cancel(heapq.heappop(self._cancels)[-1])
         if self._members:
@@ -81,14 +81,17 @@ class Submitter:
             heapq.heappush(self._cancels, (order.n + random.randrange(200), order.n, order))
         return order
 
-    def _submit_bundle(self):
+    def _submit_bundle(self, size):
         random = self._random
-        sorts = random.choices(self._work, self._weights, k=random.randint(1, 30))
+        sorts = random.choices(self._work, self._weights, k=size)
         orders = [self._draw(sort) for sort in sorts]
         if members := [order for order in orders if order.batch]:
             self._add_to_batch(members)
-        if others := [order for order in orders if not order.batch]:
-            self._submit(others)
+        others = [order for order in orders if not order.batch]
+        # Half of the time, what can go in a transaction of the ledger's own does.
+        splits = random.random() < 0.5
+        for part in grouped(others, lambda order: splits and _goes_with_others(order)).values():
+            self._submit(part)
 
     def _submit(self, orders):
         random = self._random
@@ -112,7 +115,7 @@ class Submitter:
         self._persist(app.ledger.batch(self._batch).add, requests)
         self._record(members)
         self._members += len(members)
-        if self._random.random() < 0.05:
+        if self._random.random() < 0.1:
             self._seal()
 
     def _seal(self):
