@@ -102,8 +102,8 @@ async def heartbeats(port: int, pid: int, count: int, seconds: float) -> str:
         raise RuntimeError(f"only {live_now} sessions are live")
     return (
         f"{live_now:,} sessions of {count:,} agents, claimed in {claiming:.1f} s: "
-        f"{len(waits) / seconds:,.0f} heartbeats/s, median {statistics.median(waits) * 1000:.0f} ms,"
-        f" p99 {sorted(waits)[len(waits) * 99 // 100] * 1000:.0f} ms; {load}"
+        f"{len(waits) / seconds:,.0f} heartbeats/s, median {statistics.median(waits) * 1000:.0f} "
+        f"ms, p99 {sorted(waits)[len(waits) * 99 // 100] * 1000:.0f} ms; {load}"
     )
 
 

@@ -36,8 +36,8 @@ agent_event = Table(
 diagnostic = Table(
     "diagnostic",
     metadata,
+    primary("job_id", BigInteger),
     counter(),
-    required("job_id", BigInteger),
     required("at", Instant, "clock_timestamp()"),
     required("incarnation", Uuid),
     required("sequence", BigInteger),
@@ -47,5 +47,4 @@ diagnostic = Table(
     required("kind", Text),
     required("verdict", Text),
     required("reason", Text),
-    Index("diagnostic_by_job", "job_id", "id"),
 )

@@ -10,9 +10,9 @@ from jobledger.core.step import Input
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 from jobledger.relay.catalog import Catalog
 from jobledger.relay.crew import CLAIM_BYTES
-from jobledger.relay.duty import STATEMENT_TIMEOUT
 from jobledger.relay.execution import RELEASED
 from jobledger.relay.lanes import Lanes
+from jobledger.relay.station import STATEMENT_TIMEOUT
 from jobledger.spec import ExternalSpec
 from jobledger.store import agents
 from jobledger.store.claiming import Survey, survey_outbox
@@ -125,7 +125,7 @@ class Claims:
         taken: Taken = []
         byte_room = CLAIM_BYTES
         while byte_room > 0:
-            room = poll.limit - len(taken)
+            room = 0 if poll.abandoned else poll.limit - len(taken)
             chosen = lanes.share(list(lanes.open.values()), room, room)
             if not chosen and not just_heard:
                 break

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jobledger.core.step import Command, Input
 from jobledger.errors import DatabaseUnavailable
 from jobledger.relay.catalog import Catalog
-from jobledger.relay.duty import STATEMENT_TIMEOUT
+from jobledger.relay.station import STATEMENT_TIMEOUT
 from jobledger.store import agents
 from jobledger.store.query import call, rows_of
 

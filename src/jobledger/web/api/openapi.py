@@ -81,7 +81,7 @@ def _operation(endpoint: Endpoint) -> dict[str, Any]:
         str(status): {"description": meaning, "content": _content(shapes.Problem)}
         for status, meaning in _PROBLEMS.items()
     }
-    operation = {
+    operation: dict[str, Any] = {
         "operationId": endpoint.handle.__name__,
         "summary": inspect.getdoc(endpoint.handle),
         "parameters": parameters,

@@ -14,6 +14,7 @@ from jobledger.core.retry import Outcome
 from jobledger.core.step import Ended
 from jobledger.errors import InvalidRequest
 from jobledger.relay.execution import printable
+from jobledger.relay.run import idempotency_key
 from jobledger.store import agents
 from jobledger.store.query import call, rows_of
 from jobledger.web.api import shapes
@@ -126,7 +127,8 @@ async def claim_runs(on: Call, incarnation: str, body: shapes.Claim) -> Response
     for task, run in taken:
         named = ("job_id", "sequence", "generation", "attempt", "key", "wake")
         head = {name: getattr(run, name) for name in named}
-        head |= {"seq": 0, "task": task, "idempotency_key": f"{ledger_id}-{run.job_id}"}
+        head["idempotency_key"] = idempotency_key(ledger_id, run.job_id, run.accepted)
+        head |= {"seq": 0, "task": task}
         # The arguments go out as the text that was stored.
         runs.append(b'%b,"args":%b}' % (to_json(head)[:-1], run.args.encode()))
     reply = b'{"runs":[%b],"lease":%b}' % (b",".join(runs), to_json(poll.lease))

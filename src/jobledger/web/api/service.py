@@ -96,6 +96,6 @@ def _before_exit_signals(warn: Callable[[], object]) -> Iterator[None]:
     try:
         yield
     finally:
-        for number, host in hosts.items():
-            if signal.getsignal(number) is handle:
-                signal.signal(number, host)
+        for hooked, host in hosts.items():
+            if signal.getsignal(hooked) is handle:
+                signal.signal(hooked, host)

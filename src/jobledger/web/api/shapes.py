@@ -149,7 +149,7 @@ class Observation(Shape):
 
     def for_core(self) -> core.Observation:
         host = core.HostRef(**dict(self.host)) if self.host else None
-        return core.Observation(**dict(self, host=host))
+        return core.Observation(**dict(self))._replace(host=host)
 
 
 class Event(Shape):
