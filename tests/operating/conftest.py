@@ -42,7 +42,7 @@ def broken(ledger):
 
 @pytest.fixture
 def stranger(sql):
-    """Opens an incarnation that no process stands behind, and has it claim the jobs that are ready."""
+    """Opens an incarnation that no process stands behind."""
 
     def stranger(task, kind="relay", queues=None, **options):
         me = uuid.uuid4()

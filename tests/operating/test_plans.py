@@ -7,7 +7,8 @@ import pytest
 SETTLE = """
 with accepted as (
     insert into job (accepted_at, priority, quiet, task, queue, key, event_id, args)
-    select now(), 0, false, 't', 'default', 'k' || n, 'e' || n, json_build_object('pad', repeat('x', 200))
+    select now(), 0, false, 't', 'default', 'k' || n, 'e' || n,
+        json_build_object('pad', repeat('x', 200))
     from generate_series(1, 40000) n
     returning id
 )
@@ -25,6 +26,8 @@ QUESTIONS = [
     "select waiting_on, count(*) from jobs where state = 'pending' group by 1",
     "select r.* from jobs j join runs r on r.job_id = j.id where j.key = 'k7'",
     "select * from sessions where job_id = 7",
+    """select j.* from generate_series(1, 500) n, lateral (
+        select * from jobs where id = n / 20 and n <= 20 offset 0) j""",
     "select * from owners",
     "select * from queues",
     "select * from faults",

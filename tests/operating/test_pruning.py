@@ -61,7 +61,8 @@ def test_no_table_remembers_a_pruned_job(ledger, sql, prune, drain):
     sql("insert into agent_event values (%s, 1, 'e')", job.id)
     sql("insert into agent_run values (gen_random_uuid(), 1, %s, 1)", job.id)
     sql(
-        """insert into diagnostic (job_id, incarnation, sequence, generation, seq, kind, verdict, reason)
+        """insert into diagnostic
+            (job_id, incarnation, sequence, generation, seq, kind, verdict, reason)
         values (%s, gen_random_uuid(), 1, 1, 1, 'ready', 'ignored', 'no_op')""",
         job.id,
     )
@@ -101,7 +102,7 @@ def test_members_wait_for_their_final_job(ledger, sql, prune, echo, drain):
     assert batch.add([echo.request("0")]) == 0
     sql("update batch set finished_at = finished_at - interval '31 days'")
     prune()
-    assert sql("table batch") == sql("select from batch_request") == []
+    assert sql("table batch") == sql("select 1 from batch_request") == []
 
 
 def test_a_job_that_is_being_retried_is_skipped(sql, connect, prune, broken, drain):
@@ -120,7 +121,7 @@ def test_relays_apply_retention_only_once_it_is_set(ledger, sql, run, monkeypatc
     failed = ledger.submit_many([broken.request() for _ in range(10)])
     ledger.submit_many([echo.request() for _ in range(40)])
     with ledger.relay():
-        wait_until(lambda: not sql("select from jobs where state = 'pending'"))
+        wait_until(lambda: not sql("select id from jobs where state = 'pending'"))
         run(tidying.tidy())
         assert len(ids(sql)) == 50
         sql("select set_retention('done', '0'), set_retention('failed', '1 day') as also")

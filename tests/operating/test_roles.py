@@ -95,6 +95,8 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
             "count_backlog",
             "find_faults",
             "find_jobs",
+            "served_queues",
+            "reached_limits",
         }
     for words in (["status"], ["jobs"], *(["show", job.id] for job in secrets)):
         assert SECRET not in cli(*words, url=url)

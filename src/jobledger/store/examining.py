@@ -14,7 +14,7 @@ where name in ('fsync', 'full_page_writes', 'synchronous_commit', 'autovacuum')"
 
 _WHEN_OFF = {
     "fsync": "a power cut can corrupt the database",
-    "full_page_writes": "a power cut can corrupt the database, unless its storage never tears pages",
+    "full_page_writes": "a power cut can corrupt the database, unless storage never tears a page",
     "synchronous_commit": "a crash can lose callers' last transactions, with their jobs",
     "autovacuum": "the outbox fills with dead rows",
 }
@@ -28,12 +28,14 @@ _OLDEST_HOLDER = """
 select holder, fix, behind from (
     select format('backend %%s (%%s), in a transaction since %%s', pid, application_name,
             coalesce(date_trunc('second', xact_start)::text, 'a time that your role cannot see')),
-        format('select pg_terminate_backend(%%s);', pid), greatest(age(backend_xmin), age(backend_xid))
+        format('select pg_terminate_backend(%%s);', pid),
+        greatest(age(backend_xmin), age(backend_xid))
     from pg_stat_activity
     where datname = current_database() and pid <> pg_backend_pid()
         and backend_type is distinct from 'autovacuum worker'
     union all
-    select format('prepared transaction %%L', gid), format('rollback prepared %%L;', gid), age(transaction)
+    select format('prepared transaction %%L', gid), format('rollback prepared %%L;', gid),
+        age(transaction)
     from pg_prepared_xacts where database = current_database()
     union all
     select format('replication slot %%s', slot_name),

@@ -18,7 +18,7 @@ from jobledger.store.query import Operation, Query, array, call
 Row: TypeAlias = dict[str, Any]
 
 # The most jobs that one statement of a search looks at, and that one of a repair changes.
-SCAN, REPAIR_CHUNK = 10_000, 1000
+SCAN, REPAIR_CHUNK = 5000, 1000
 # The most rows of one kind in a job's story.
 STORY_ROWS = 1000
 ACTIONS = ("cancel", "retry", "release_key", "declare_dead", "pause", "resume", "unsubscribe")
@@ -236,7 +236,7 @@ def repair_jobs(
     """Cancels or retries the jobs in short transactions, and counts each answer."""
     check_word("the command", command, "cancel", "retry")
     why, who = _signature(why, who)
-    # A retry keeps each key's order. A cancel starts at the back, so no key passes to a later victim.
+    # A retry keeps each key's order. A cancel starts at the back, so that no doomed job starts.
     ids = sorted(
         {check_count("a job ID", id_, most=2**63 - 1) for id_ in job_ids},
         reverse=command == "cancel",

@@ -8,14 +8,46 @@ return has_column_privilege('job'::regclass, 'args', 'select');
 create or replace function shown_error(error text) returns text language sql stable parallel safe
 return case when error is null or shows_payloads() then error else '(hidden)' end;
 
--- The tasks that live incarnations serve. A null `queues` is every queue.
-create or replace view service as
-select i.id, i.kind, t.key collate "C" as task, i.queues
-from incarnation i, jsonb_each(i.tasks) t
-where not i.cleared and i.ended_at is null and i.renewed_at + i.lease > statement_timestamp()
-    and (i.kind = 'agent' or (i.kind = 'server') = (t.value ? 'external'));
+-- A literal that survives a terminal, a page and the clipboard, whatever its text.
+create or replace function pastable(value text) returns text language sql stable as $$
+    select case when value collate "C" ~ '^[!-~]+( [!-~]+)*$' then quote_literal(value)
+        else format('convert_from(decode(%L, ''hex''), ''UTF8'')', encode(convert_to(value, 'UTF8'), 'hex'))
+    end
+$$;
 
--- Each set is uncorrelated, so it is built once for a whole query.
+-- For each task that something alive serves, its queues. A null among them is every queue.
+create or replace function served_queues() returns jsonb language plpgsql stable @entry as $$
+begin
+    return (select coalesce(jsonb_object_agg(task, queues), '{}') from (
+        select t.key as task, array_agg(distinct queue) as queues
+        from incarnation i, jsonb_each(i.tasks) t, unnest(coalesce(i.queues, '{null}')) as queue
+        where not i.cleared and i.ended_at is null and i.renewed_at + i.lease > statement_timestamp()
+            and (i.kind = 'agent' or (i.kind = 'server') = (t.value ? 'external'))
+        group by t.key) served);
+end $$;
+
+-- A job whose queue is still unnamed is served by whoever knows its task.
+create or replace function serves(queues jsonb, queue text) returns boolean
+language sql immutable as $$
+    select queues is not null and (queue = '' or queues @> 'null' or queues ? queue)
+$$;
+
+-- For each task that may start no run now, the limit that it has reached.
+create or replace function reached_limits() returns jsonb language plpgsql stable @entry as $$
+begin
+    return (select jsonb_strip_nulls(jsonb_object_agg(name, case
+        when (options ->> 'global_concurrency')::bigint
+            <= (select count(*) from session s where s.limited and s.task = t.name)
+            then 'global_concurrency'
+        when (options ->> 'global_rate')::bigint <= (
+            select sum(starts) from rate_window w where w.task = t.name and w.at
+                >= statement_timestamp() - make_interval(secs => (options ->> 'rate_period')::float8))
+            then 'global_rate' end))
+        from task t);
+end $$;
+
+-- The two functions run once for a whole query. Written out here, they would add their cost to each
+-- row's estimate, and a page of jobs would be compiled before it is read.
 create or replace view wait as
 select e.job_id, e.revision, e.generation, e.setbacks, e.due_at, e.merged_into, case
     when e.stage = 'held' then 'held for an operator'
@@ -44,20 +76,9 @@ select e.job_id, e.revision, e.generation, e.setbacks, e.due_at, e.merged_into, 
         case
             when coalesce(nullif(e.queue, ''), 'default') in (
                 select name from queue where paused_at is not null) then 'paused queue'
-            when e.task not in (select task from service where queues is null)
-                and (e.task, e.queue) not in (select task, unnest(queues || '{""}') from service)
+            when not serves((select served_queues()) -> e.task, e.queue)
                 then 'unserved: no live relay or agent takes this task from this queue'
-            when e.task in (
-                select name from task t where (options ->> 'global_concurrency')::bigint
-                    <= (select count(*) from session s where s.limited and s.task = t.name))
-                then 'limit: global_concurrency'
-            when e.task in (
-                select name from task t where (options ->> 'global_rate')::bigint <= (
-                    select sum(starts) from rate_window w where w.task = t.name
-                        and w.at >= statement_timestamp()
-                            - make_interval(secs => (options ->> 'rate_period')::float8)))
-                then 'limit: global_rate'
-            else 'ready for a free worker'
+            else coalesce('limit: ' || ((select reached_limits()) ->> e.task), 'ready for a free worker')
         end)
     end collate "default" as waiting_on
 from effect e;

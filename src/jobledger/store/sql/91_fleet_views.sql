@@ -9,10 +9,12 @@ select id, kind, host, pid, queues, lease, started_at, renewed_at, renewed_at + 
         else 'expired'
     end as status,
     array(select jsonb_object_keys(tasks) order by 1) as tasks,
-    case when cleared then 0 else (select count(*) from session s where s.incarnation = i.id) end
-        as runs,
+    coalesce((
+        (select jsonb_object_agg(incarnation, runs)
+        from (select incarnation, count(*) as runs from session group by incarnation) live)
+        ->> id::text)::bigint, 0) as runs,
     cleared
-from incarnation i;
+from incarnation;
 
 comment on view incarnations is 'Each life of a relay, a server or an outside agent.';
 comment on column incarnations.queues is 'The queues that it serves; null for all.';

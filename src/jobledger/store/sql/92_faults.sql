@@ -1,12 +1,5 @@
 -- What waits for an operator. Each kind is read from an index of its own, or from the live runs.
 
--- A literal that survives a terminal, a page and the clipboard, whatever its text.
-create or replace function pastable(value text) returns text language sql stable as $$
-    select case when value collate "C" ~ '^[!-~]+( [!-~]+)*$' then quote_literal(value)
-        else format('convert_from(decode(%L, ''hex''), ''UTF8'')', encode(convert_to(value, 'UTF8'), 'hex'))
-    end
-$$;
-
 -- One job of each task and queue that has work to start, or a message to route.
 create or replace view first_in_line as
 with recursive lane as (
@@ -102,9 +95,7 @@ begin
         from first_in_line f
         where case when starts_with(task, 'topic:')
             then not exists (select from incarnations where not cleared and status = 'alive' and kind <> 'agent')
-            else not exists (
-                select from service s where s.task = f.task
-                    and (s.queues is null or f.queue = any(s.queues || '{""}'))) end
+            else not serves((select served_queues()) -> f.task, f.queue) end
     ) unserved;
 
     return query

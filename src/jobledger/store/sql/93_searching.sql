@@ -32,6 +32,10 @@ begin
         seen := array(
             select id from job where batch_id >= its_batch and (batch_id, id) < (its_batch, below)
             order by batch_id desc, id desc limit scan);
+    elsif starts_with(its_wait, 'held') then
+        seen := array(
+            select job_id from effect where stage = 'held' and job_id < below
+            order by job_id desc limit scan);
     elsif its_state = 'pending' then
         seen := array(
             (select job_id from effect where job_id < below order by job_id desc limit scan)

@@ -14,7 +14,7 @@ begin
         functions := functions || '{submit, publish, accept_jobs, bound_queue, wake_relays, wake_after,
             open_batch, add_members, add_part, knows_whole_input, seal_batch}';
     else
-        functions := functions || '{count_backlog, find_faults, find_jobs}';
+        functions := functions || '{count_backlog, find_faults, find_jobs, served_queues, reached_limits}';
         foreach name in array '{jobs, runs, sessions, steps, progress, owners, outbox, incarnations,
             queues, totals, history, faults, audit, retention, diagnostics, batches, schedules}'::text[]
         loop
