@@ -45,7 +45,7 @@ class Backoff(NamedTuple):
         try:
             wait = min(self.first * self.factor ** (failures - 1), self.longest)
         except OverflowError:
-            wait = self.longest
+            wait = self.longest if self.first else 0.0
         return wait * (1 - self.jitter * chance)
 
 

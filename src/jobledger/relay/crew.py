@@ -4,11 +4,14 @@ import os
 from collections.abc import Callable, Iterable
 from time import monotonic
 
+from jobledger.relay.catalog import Catalog
 from jobledger.relay.execution import RELEASED
 from jobledger.relay.lease import Lease
 from jobledger.relay.run import Run, Stop
 from jobledger.relay.workers.coroutines import CoroutinePool
+from jobledger.relay.workers.nursery import Nursery
 from jobledger.relay.workers.pool import Pool
+from jobledger.relay.workers.processes import ProcessPool
 from jobledger.relay.workers.threads import ThreadPool
 from jobledger.spec import TaskSpec
 
@@ -25,13 +28,26 @@ CLAIM_BYTES = 4 * 1024 * 1024
 
 class Crew:
     def __init__(
-        self, lease: Lease, concurrency: int | None, finished: Callable[[list[Run]], None]
+        self,
+        catalog: Catalog,
+        lease: Lease,
+        concurrency: int | None,
+        finished: Callable[[list[Run]], None],
     ) -> None:
         self._lease, self._concurrency, self._finished = lease, concurrency, finished
         self._pools: dict[str, Pool] = {}
         # By sequence, which never repeats in one relay.
         self.runs: dict[int, Run] = {}
         self._bytes = 0
+        self._nursery = Nursery(catalog)
+
+    def prepare(self, specs: Iterable[TaskSpec]) -> None:
+        """Blocks. Call it before any handler runs."""
+        if any(spec.rules.isolated and spec.home is None for spec in specs):
+            self._nursery.open()
+
+    def close_nursery(self) -> None:
+        self._nursery.close()
 
     def pool_for(self, spec: TaskSpec, isolated: bool) -> Pool:
         """A subscription has a pool of its own, so that a dead partner takes no one's slots."""
@@ -40,10 +56,8 @@ class Crew:
         if (pool := self._pools.get(name)) is None:
             slots = self._concurrency
             if isolated:
-                from jobledger.relay.workers.processes import ProcessPool
-
                 slots = slots or max(os.cpu_count() or 1, 2)
-                pool = ProcessPool(slots, self._finished, lambda: self._lease.proof.descriptor)
+                pool = ProcessPool(slots, self._finished, self._lease.proof, self._nursery)
             elif spec.is_async:
                 slots = slots or (DELIVERIES if spec.close else COROUTINES)
                 pool = CoroutinePool(slots, self._finished)

@@ -6,11 +6,10 @@ from abc import ABC, abstractmethod
 
 from jobledger.errors import DatabaseUnavailable
 from jobledger.relay.lease import Lease
+from jobledger.relay.station import STATEMENT_TIMEOUT
 from jobledger.store.query import Operation, T
 
 log = logging.getLogger("jobledger.relay")
-
-STATEMENT_TIMEOUT = 10.0
 
 
 class Duty(ABC):

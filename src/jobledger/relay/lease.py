@@ -13,7 +13,7 @@ from typing import Any
 from jobledger.errors import LedgerError
 from jobledger.relay.catalog import Catalog
 from jobledger.relay.proof import Proof
-from jobledger.relay.run import Station
+from jobledger.relay.station import Station
 from jobledger.store.query import Operation, array, call
 
 log = logging.getLogger("jobledger.relay")
@@ -61,12 +61,20 @@ class Lease:
     def begin(self, on_dead: Callable[[], object]) -> None:
         """Blocks. `on_dead` is called from the lease's thread while there are runs to recover."""
         self._on_dead = on_dead
-        self._line.run(self._open())
+        try:
+            self._line.run(self._open())
+        except BaseException:
+            self.proof.release()
+            self._line.close()
+            raise
         self._thread.start()
+
+    def stop_renewing(self) -> None:
+        self._leaving.set()
 
     def end(self, has_runs: bool) -> None:
         """Blocks. With runs that may still be working, the lease is left to run out."""
-        self._leaving.set()
+        self.stop_renewing()
         if self._thread.is_alive():
             self._thread.join()
         try:
@@ -87,6 +95,8 @@ class Lease:
 
     def _close(self) -> Operation[None]:
         yield call("end_incarnations", array([self.station.incarnation]), "left")
+        # A thread that was handed back may hold locks that its successor needs.
+        yield call("end_backends", [self.station.incarnation], None)
         yield call("clear_incarnations")
 
     def _keep(self) -> None:
@@ -102,19 +112,20 @@ class Lease:
                     log.warning("cannot renew the lease, and will keep trying: %s", error)
                 reachable = False
             if self._leaving.wait(min(TICK, self._seconds / 10)):
-                return
+                return self._line.close()
 
     def _renew(self) -> Operation[None]:
         began = monotonic()
         ((alive, neighbours, dead),) = yield call("renew_lease", self.station.incarnation)
-        if not alive:
+        if alive is False:
             old, self._sound_until = self.station.incarnation, 0.0
             yield from self._open()
             log.warning(
                 "incarnation %s was replaced; going on as %s", old, self.station.incarnation
             )
             return
-        self._sound_until = began + self._seconds * TRUSTED_SHARE
+        if alive:
+            self._sound_until = began + self._seconds * TRUSTED_SHARE
         if proven := self.proof.find_dead(neighbours):
             ended = yield call("end_incarnations", array(proven), "proven_dead")
             dead += [str(incarnation) for (incarnation,) in ended]

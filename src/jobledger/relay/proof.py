@@ -4,8 +4,9 @@ import fcntl
 import os
 import socket
 import tempfile
-from collections.abc import Iterable
-from contextlib import suppress
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
@@ -20,7 +21,8 @@ class Proof:
     """With no private folder to keep locks in, nothing is proven and leases decide."""
 
     def __init__(self) -> None:
-        self.descriptor: int | None = None
+        self._descriptor: int | None = None
+        self._changing = threading.RLock()
         self._held: Path | None = None
         self._boot = _boot()
         self._folder: Path | None = None
@@ -36,20 +38,32 @@ class Proof:
         """Call this before the incarnation is in the database, where others learn its name."""
         self.release()
         if path := self._path(incarnation):
-            with suppress(OSError):
-                self.descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
+            with self._changing, suppress(OSError):
+                self._descriptor = os.open(path, os.O_CREAT | os.O_RDWR, 0o600)
                 self._held = path
                 try:
-                    fcntl.flock(self.descriptor, fcntl.LOCK_EX)
+                    fcntl.flock(self._descriptor, fcntl.LOCK_EX)
                 except OSError:
                     self.release()
 
     def release(self) -> None:
-        # The file goes first: a missing file proves nothing, while a free one would.
-        if self._held is not None and self.descriptor is not None:
-            self._held.unlink(missing_ok=True)
-            os.close(self.descriptor)
-            self._held = self.descriptor = None
+        with self._changing:
+            # The file goes first: a missing file proves nothing, while a free one would.
+            if self._held is not None and self._descriptor is not None:
+                self._held.unlink(missing_ok=True)
+                os.close(self._descriptor)
+                self._held = self._descriptor = None
+
+    @contextmanager
+    def shared(self) -> Iterator[list[int]]:
+        """The lock, if any, for a child to hold: the relay is not proven dead while that lives."""
+        with self._changing:
+            copies = [] if self._descriptor is None else [os.dup(self._descriptor)]
+        try:
+            yield copies
+        finally:
+            for copy in copies:
+                os.close(copy)
 
     def find_dead(self, incarnations: Iterable[str]) -> list[str]:
         dead = []

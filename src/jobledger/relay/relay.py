@@ -3,16 +3,17 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 import uvloop
 
 from jobledger.checks import Duration, check_count, check_name, check_seconds
 from jobledger.errors import InvalidRequest, LedgerError
 from jobledger.relay.catalog import Catalog
+from jobledger.relay.leaving import STOP_WAIT
 from jobledger.relay.shift import Settings, Shift
 
 LEAST_LEASE = 0.5
@@ -35,6 +36,18 @@ def settings_from(
         check_seconds("grace", grace),
         check_count("db_connections", db_connections),
     )
+
+
+def _run_loop(work: Coroutine[Any, Any, None]) -> None:
+    """As `asyncio.run`, which would wait for ever on a handler that ignores its cancellation."""
+    loop = uvloop.new_event_loop()
+    try:
+        loop.run_until_complete(work)
+    finally:
+        left = [task for task in asyncio.all_tasks(loop) if task.cancel()]
+        left.append(loop.create_task(loop.shutdown_asyncgens()))
+        loop.run_until_complete(asyncio.wait(left, timeout=STOP_WAIT / 4))
+        loop.close()
 
 
 class Relay:
@@ -63,7 +76,7 @@ class Relay:
         back too, instead of waiting for the lease.
         """
         signals = threading.current_thread() is threading.main_thread()
-        uvloop.run(self._work(until_idle, signals=signals, exiting=exiting))
+        _run_loop(self._work(until_idle, signals=signals, exiting=exiting))
 
     async def arun(self, *, until_idle: bool = False) -> None:
         """The same on the running loop, which stops it by cancelling. Handles no signals."""
@@ -79,7 +92,7 @@ class Relay:
 
         def work() -> None:
             try:
-                uvloop.run(self._work(on_start=lambda: started.set_result(None)))
+                _run_loop(self._work(on_start=lambda: started.set_result(None)))
             except BaseException as error:
                 if started.done():
                     raise
@@ -134,7 +147,8 @@ class Relay:
             waits = [stopping.wait(), *([shift.wait_until_idle()] if until_idle else [])]
             tasks = [asyncio.ensure_future(wait) for wait in waits]
             try:
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                done.pop().result()
             finally:
                 for task in tasks:
                     task.cancel()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic
 from typing import Any
 
+from jobledger.core.retry import Outcome
 from jobledger.core.step import Command, Ended, Input, step
 from jobledger.relay.crew import Crew
 from jobledger.relay.duty import Duty
@@ -96,15 +97,19 @@ class Settler(Duty):
         def choose(job: Loaded) -> tuple[Input, str] | None:
             fence: Any = (job.job_id, job.situation.incarnation, job.sequence)
             run = by_fence.get(fence)
-            return (tried[run], run.note) if run and not job.situation.ended_by else None
+            if run is None or job.situation.ended_by:
+                return None
+            # The result of a run that was stopped meanwhile must not become its error.
+            unused = job.situation.job.stop and tried[run] == Ended(Outcome.DONE)
+            return tried[run], "" if unused else run.note
 
         written = await self._run(decide({run.job_id for run in tried}, choose, by_run=True))
         missed = set(written.missed)
         for run, given in tried.items():
             # To the back, so that locked rows hide no others.
-            del self._unsure[run]
-            if run.job_id in missed:
-                self._unsure[run] = given
+            latest = self._unsure.pop(run)
+            if run.job_id in missed or latest is not given:
+                self._unsure[run] = latest
             elif given is not Command.TIME_OUT:
                 self.crew.let_go([run])
         self._on_written(written.lanes, True)

@@ -3,9 +3,14 @@
 from jobledger.core.retry import Outcome
 from jobledger.core.step import Ended, Input
 from jobledger.store.deciding import Loaded, Written, decide
-from jobledger.store.query import Operation, call
+from jobledger.store.query import Operation, Query, array, call
 
 PAGE = 5000
+
+_FIND_OPEN_TRANSACTIONS = """
+select distinct right(application_name, 36) from pg_stat_activity
+where datname = current_database() and xact_start < now() - interval '1 s'
+    and application_name ~ '^jobledger [0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$'"""
 
 _CAUSES = {
     "proven_dead": "its relay died",
@@ -13,14 +18,22 @@ _CAUSES = {
     "declared_dead": "an operator declared its incarnation dead",
     "left": "its incarnation left without it",
 }
-_ENDINGS = {
+ENDINGS = {
     cause: (Ended(Outcome.CRASHED, attested=cause == "declared_dead"), note)
     for cause, note in _CAUSES.items()
 }
 
 
 def crash_if_orphaned(job: Loaded) -> tuple[Input, str] | None:
-    return _ENDINGS.get(job.situation.ended_by or "")
+    return ENDINGS.get(job.situation.ended_by or "")
+
+
+def end_stray_backends() -> Operation[None]:
+    """A replaced process may open a transaction after its runs are recovered, and freeze again."""
+    if tags := (yield Query(_FIND_OPEN_TRANSACTIONS)):
+        known = yield call("describe_incarnations", array(tag for (tag,) in tags))
+        if ended := [incarnation for incarnation, ended_by, _ in known if ended_by]:
+            yield call("end_backends", ended, None)
 
 
 def recover_orphans(dead: list[str]) -> Operation[Written]:

@@ -4,7 +4,7 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import psycopg
@@ -21,9 +21,22 @@ from jobledger.store.watchdog import cut, is_stale
 # After this long without a reply, the server is asked whether it is really working on one.
 _SUSPECT_AFTER = 3.0
 _FIND_WORKING = """
-select pid from pg_stat_activity
-where pid = any(%s::integer[]) and (state = 'active' or state_change > now() - interval '2 s')"""
-_COMMITS = re.compile(r"\s*(commit|end|prepare\s+transaction)\b", re.IGNORECASE)
+select pid, pg_blocking_pids(pid) from pg_stat_activity where pid = any(%s::integer[])
+    and (not starts_with(state, 'idle') or state_change > now() - interval '2 s')"""
+_COMMITS = re.compile(r"(?:^|;)\s*(?:commit|end|prepare\s+transaction)\b", re.IGNORECASE)
+_COMMENT_OR_QUOTED = re.compile(
+    r"""--[^\n]*|/\*.*?\*/|\b[eE]'(?:[^'\\]|\\.)*'|'[^']*'|"[^"]*"|(\$\w*\$).*?\1""", re.DOTALL
+)
+
+
+def _check_statement(query: Any) -> None:
+    if isinstance(query, str):
+        if ";" in query or not query[:1].isalpha():
+            found = _COMMITS.search(_COMMENT_OR_QUOTED.sub(" ", query))
+        else:
+            found = _COMMITS.match(query)
+        if found:
+            raise _refuse_commit()
 
 
 def _refuse_commit() -> Fail:
@@ -32,15 +45,13 @@ def _refuse_commit() -> Fail:
 
 class _Cursor(psycopg.Cursor[Any]):
     def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(query, str) and _COMMITS.match(query):
-            raise _refuse_commit()
+        _check_statement(query)
         return super().execute(query, *args, **kwargs)
 
 
 class _AsyncCursor(psycopg.AsyncCursor[Any]):
     async def execute(self, query: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(query, str) and _COMMITS.match(query):
-            raise _refuse_commit()
+        _check_statement(query)
         return await super().execute(query, *args, **kwargs)
 
 
@@ -48,6 +59,9 @@ class _Watched:
     backend = 0
     fenced = False
     waiting_since: float | None = None
+    # For a step: the backends of the run and the steps around it, and whether one blocked it.
+    outer: Sequence[int] = ()
+    blocked_itself = False
 
 
 class _Connection(psycopg.Connection[Any], _Watched):
@@ -97,15 +111,16 @@ class RunEngines:
     def open_transaction(
         self,
         is_async: bool,
-        depth: int,
+        outer: Sequence[RunTransaction | None],
         is_current: Callable[[], bool],
         gave_up: Callable[[], bool],
     ) -> RunTransaction:
+        depth = len(outer)
         with self._lock:
             if (engine := self._engines.get((is_async, depth))) is None:
                 engine = self._engines[is_async, depth] = self._create(is_async)
         schema = self._database.schema
-        return RunTransaction(engine, schema, is_current, gave_up, self._lost_backends.add)
+        return RunTransaction(engine, schema, outer, is_current, gave_up, self._lost_backends.add)
 
     def _create(self, is_async: bool) -> Engine:
         address, pooled = self._database.address, self._database.pooled
@@ -123,7 +138,8 @@ class RunEngines:
         settings: dict[str, Any] = {
             "pool_size": self._size,
             "max_overflow": 0,
-            "pool_timeout": None,
+            # A waiter asks again: the pool does not wake it when another's connect fails.
+            "pool_timeout": 2,
             "pool_use_lifo": True,
             "isolation_level": "READ COMMITTED",
             # Errors are stored and logged, and parameters may be secret.
@@ -144,7 +160,7 @@ class RunEngines:
             self._connections.add(connection)
         return connection
 
-    def cut_half_open(self) -> Operation[None]:
+    def cut_stuck(self) -> Operation[None]:
         """Cut connections that wait for a reply that is not coming, and free their locks."""
         overdue = time.monotonic() - _SUSPECT_AFTER
         with self._lock:
@@ -152,8 +168,15 @@ class RunEngines:
         waiting = {c: since for c, since in waiting.items() if since and since < overdue}
         if waiting:
             rows = yield Query(_FIND_WORKING, (array(c.backend for c in waiting),))
+            blockers = {backend: set(others) for backend, others in rows}
             for connection, since in waiting.items():
-                if connection.waiting_since == since and (connection.backend,) not in rows:
+                if connection.waiting_since != since:
+                    continue
+                if connection.backend not in blockers:
+                    cut(connection)
+                elif blockers[connection.backend].intersection(connection.outer):
+                    # A deadlock that Postgres cannot see: the run waits for its step.
+                    connection.blocked_itself = True
                     cut(connection)
         if lost := self._lost_backends.copy():
             yield call("end_backends", [self._incarnation], array(lost))

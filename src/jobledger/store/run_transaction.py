@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 from sqlalchemy.util import await_
 
-from jobledger.errors import DatabaseUnavailable, Fail
+from jobledger.errors import DatabaseUnavailable, Fail, LedgerError
 from jobledger.store.line import in_schema
 from jobledger.store.query import Operation, Query, Rows, T, drive
 
@@ -47,11 +49,12 @@ class RunTransaction:
         self,
         engine: Engine,
         schema: str,
+        outer: Sequence["RunTransaction | None"],
         is_current: Callable[[], bool],
         gave_up: Callable[[], bool],
         on_lost: Callable[[int], None],
     ) -> None:
-        self._engine, self._schema = engine, schema
+        self._engine, self._schema, self._outer = engine, schema, outer
         self._is_current, self._gave_up, self._on_lost = is_current, gave_up, on_lost
         self._connection: Connection | None = None
         self._driver: Any = None
@@ -75,16 +78,30 @@ class RunTransaction:
             try:
                 self._connection = self._engine.connect()
                 self._driver = self._connection.connection.driver_connection
+                self._driver.outer = [t._driver.backend for t in self._outer if t and t._driver]
+            except PoolTimeout:
+                continue
             except DatabaseUnavailable:
                 # Nothing is written yet, so the run can sit an outage out.
                 if self._gave_up():
                     raise
                 await_(asyncio.sleep(0.25)) if self._engine.dialect.is_async else time.sleep(0.25)
-        if self._driver.closed:
-            raise DatabaseUnavailable("the run's connection was lost, and its writes with it")
+        if loss := self.loss():
+            raise loss
         if not self._connection.in_transaction():
             self._connection.begin()
         return self._connection
+
+    def loss(self) -> Exception | None:
+        """The error to raise if the connection has gone."""
+        if self._driver is None or not self._driver.closed:
+            return None
+        if self._driver.blocked_itself:
+            return Fail(
+                "the step waited for a lock that its own run holds until it ends; move the earlier "
+                "write into a step, or after this one"
+            )
+        return DatabaseUnavailable("the run's connection was lost")
 
     def commit(self, fence: Operation[T]) -> T:
         """Commit, unless `fence` raises. Raises DatabaseUnavailable if the connection is lost."""
@@ -92,6 +109,11 @@ class RunTransaction:
             self.session.flush()
             # Raises if the handler swallowed an error that undid its writes.
             connection = self.session.connection()
+            if self._driver.pgconn.transaction_status == TransactionStatus.INERROR:
+                raise LedgerError(
+                    "the handler went on after a SQL error on run.db, which undid its writes; "
+                    "put a statement that may fail inside `with run.db.begin_nested():`"
+                )
 
             def execute(query: Query) -> Rows:
                 sql = in_schema(query.sql, self._schema)
@@ -104,8 +126,8 @@ class RunTransaction:
             finally:
                 self._driver.fenced = False
         except Exception as error:
-            if self._driver is not None and self._driver.closed:
-                raise DatabaseUnavailable("the run's connection was lost") from error
+            if loss := self.loss():
+                raise loss from error
             raise
         return result
 

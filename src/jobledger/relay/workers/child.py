@@ -2,7 +2,6 @@
 
 import asyncio
 import contextvars
-import ctypes
 import importlib
 import json
 import logging
@@ -11,7 +10,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -20,13 +18,13 @@ from typing import Any, NoReturn
 from jobledger.errors import LedgerError
 from jobledger.relay.catalog import Catalog
 from jobledger.relay.execution import aexecute, describe_error, execute
-from jobledger.relay.run import Run, Station, Stop
+from jobledger.relay.run import Run, Stop
+from jobledger.relay.station import Station
 from jobledger.store.claiming import Claim
 
 log = logging.getLogger("jobledger.run")
 
 STARTED = "started"
-_PR_SET_PDEATHSIG = 1
 
 
 def greeting(station: Station) -> dict[str, Any]:
@@ -69,7 +67,8 @@ class Worker:
                 self._runner.run(self._aexecute(run), context=contextvars.Context())
             else:
                 contextvars.Context().run(execute, run)
-            sys.stdout.flush()
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
             self._send([run.ended, run.note, run.lanes])
 
     def _prepare(self, order: dict[str, Any]) -> Run:
@@ -120,23 +119,4 @@ class Worker:
             time.sleep(1)
             if self._station and self._station.made_engines:
                 with suppress(LedgerError):
-                    self._station.catalog.database.run(self._station.engines.cut_half_open())
-
-
-def serve(pipe: Connection, catalog: Catalog | None = None) -> NoReturn:
-    try:
-        if sys.platform == "linux":
-            # Works even while a handler holds the GIL, unlike the end of the pipe.
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # A service manager signals every process; the relay decides when this one stops.
-        signal.set_wakeup_fd(-1)
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        os.set_inheritable(pipe.fileno(), False)
-        Worker(pipe, catalog).work()
-    except BaseException:
-        traceback.print_exc()
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    serve(Connection(int(sys.argv[1])))
+                    self._station.run(self._station.engines.cut_stuck())

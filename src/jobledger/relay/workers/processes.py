@@ -1,24 +1,24 @@
 """Runs handlers in child processes. Each has a thread here that starts it and watches over it."""
 
-import importlib
 import json
-import os
 import signal
+import subprocess
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Pipe
+from multiprocessing.connection import Pipe, wait
 from typing import Any
 
 from jobledger.core.retry import Outcome
 from jobledger.core.step import Ended
 from jobledger.errors import LedgerError
 from jobledger.relay.execution import record_failure
+from jobledger.relay.proof import Proof
 from jobledger.relay.run import Run
-from jobledger.relay.workers import child
+from jobledger.relay.workers import child, keeper
+from jobledger.relay.workers.nursery import Nursery
 from jobledger.relay.workers.threads import ThreadPool
 from jobledger.store.deciding import opened_lanes
 
@@ -27,39 +27,23 @@ _TICK = 0.05
 
 
 class Child:
-    """A new interpreter or, for a task that no import declares, a fork of this one."""
+    """A new interpreter or, for a task that no import declares, a fork from the nursery."""
 
-    def __init__(self, run: Run, proof: int | None) -> None:
-        self.station, self.forked = run.station, run.spec.home is None
-        self._pipe, theirs = Pipe()
+    def __init__(self, run: Run, proof: Proof, nursery: Nursery) -> None:
+        self._station, self._spawned = run.station, None
+        (self._pipe, pipe), (self._lifeline, lifeline) = Pipe(), Pipe()
         self._sending = threading.Lock()
-        self._status: int | None = None
-        with theirs:
-            self._pid = self._fork(theirs) if self.forked else self._spawn(theirs.fileno(), proof)
-
-    def _fork(self, theirs: Any) -> int:
-        # An import that another thread has half done would never finish in the child.
-        for module in ("jobledger.store.run_engines", "sqlalchemy.dialects.postgresql.psycopg"):
-            importlib.import_module(module)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            pid = os.fork()
-        if pid == 0:
-            self._pipe.close()
-            os.setsid()
-            child.serve(theirs, self.station.catalog)
-        return pid
-
-    @staticmethod
-    def _spawn(pipe: int, proof: int | None) -> int:
-        # The child holds the relay's lock too, so the relay is not proven dead while it lives.
-        kept = [pipe] if proof is None else [pipe, proof]
-        return os.posix_spawn(
-            sys.executable,
-            [sys.executable, "-P", "-m", child.__name__, str(pipe)],
-            os.environ,
-            file_actions=[(os.POSIX_SPAWN_DUP2, descriptor, descriptor) for descriptor in kept],
-            setsid=True,
-        )
+        # How it ended, once it has.
+        self.fate = ""
+        with pipe, lifeline, proof.shared() as lock:
+            ends = [pipe.fileno(), lifeline.fileno()]
+            if run.spec.home is None:
+                nursery.start_child(ends + lock)
+            else:
+                command = [sys.executable, "-P", "-m", keeper.__name__, *map(str, ends)]
+                self._spawned = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=ends + lock, start_new_session=True
+                )
 
     def send(self, message: dict[str, Any]) -> None:
         with self._sending, suppress(OSError):
@@ -68,58 +52,63 @@ class Child:
     def receive(self, overdue: Callable[[], bool]) -> Any:
         """The child's next message, or None if it has died. It is killed once `overdue`."""
         with suppress(EOFError, OSError):
-            while True:
-                exited = self.has_exited()
-                if self._pipe.poll(0 if exited else _TICK):
-                    return json.loads(self._pipe.recv_bytes())
-                if exited or overdue():
+            while not wait([self._pipe, self._lifeline], _TICK):
+                if overdue():
+                    self._end()
                     break
-        self.kill()
+            # Even a child that has just been killed may have had its say.
+            if self._pipe.poll():
+                return json.loads(self._pipe.recv_bytes())
+        self.close()
         return None
 
-    def has_exited(self) -> bool:
-        return bool(os.waitid(os.P_PID, self._pid, os.WEXITED | os.WNOHANG | os.WNOWAIT))
+    def close(self) -> None:
+        self._end()
+        with self._sending:
+            self._pipe.close()
 
-    def kill(self) -> None:
-        """End it, with whatever it started."""
-        if self._status is None:
-            os.kill(self._pid, signal.SIGKILL)
-            with suppress(OSError):
-                os.killpg(self._pid, signal.SIGKILL)
-            self._status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-            with self._sending:
-                self._pipe.close()
+    def _end(self) -> None:
+        """Return once it is dead, with whatever it started."""
+        if self.fate:
+            return
+        self.fate = "was killed"
+        with suppress(OSError):
+            self._lifeline.send_bytes(b"")
+        with self._lifeline, suppress(EOFError, OSError, ValueError):
+            status = int(self._lifeline.recv_bytes())
+            # The keeper's end closes as it kills its group.
+            self._lifeline.poll(None)
+            if status >= 0:
+                self.fate = f"exited with {status}"
+            else:
+                self.fate = f"was killed by {signal.Signals(-status).name}"
+        if self._spawned:
+            self._spawned.wait()
 
     def is_fit_for(self, run: Run) -> bool:
-        able = self.forked or run.spec.home is not None
-        return (
-            able and self.station is run.station and self._status is None and not self.has_exited()
-        )
-
-    def fate(self) -> str:
-        status = self._status or 0
-        return (
-            f"was killed by {signal.Signals(-status).name}"
-            if status < 0
-            else f"exited with {status}"
-        )
+        # A child imports nothing into a fork, and a new interpreter has only what it imports.
+        alike = (self._spawned is None) == (run.spec.home is None)
+        alive = not self.fate and not wait([self._pipe, self._lifeline], 0)
+        return alike and alive and self._station is run.station
 
 
 class ProcessPool(ThreadPool):
     def __init__(
-        self, slots: int, finished: Callable[[list[Run]], None], proof: Callable[[], int | None]
+        self, slots: int, finished: Callable[[list[Run]], None], proof: Proof, nursery: Nursery
     ) -> None:
         super().__init__(slots, finished)
-        self._proof = proof
+        self._proof, self._nursery = proof, nursery
         self._mine = threading.local()
 
     def _execute(self, run: Run) -> None:
-        if run.stop is not None:
-            return record_failure(run, LedgerError("stopped before it started"))
         try:
+            if run.stop is not None:
+                raise LedgerError("it was asked to stop")
             self._supervise(run, self._child_for(run))
-        except OSError as error:
-            run.started = True
+        except Exception as error:
+            self._leave()
+            # A run that was stopped this early is only handed back.
+            run.started = run.started or run.stop is None
             record_failure(run, LedgerError(f"its child process could not start: {error}"))
         finally:
             run.interrupt, run.closed = None, True
@@ -129,7 +118,7 @@ class ProcessPool(ThreadPool):
         worker: Child | None = getattr(self._mine, "child", None)
         if worker is None or not worker.is_fit_for(run):
             self._leave()
-            worker = self._mine.child = Child(run, self._proof())
+            worker = self._mine.child = Child(run, self._proof, self._nursery)
             worker.send(child.greeting(run.station))
         return worker
 
@@ -138,11 +127,9 @@ class ProcessPool(ThreadPool):
         worker.send({"home": run.spec.home, "task": run.spec.name, "claim": run.claim})
         start_by = time.monotonic() + START_TIMEOUT
         answer = worker.receive(lambda: time.monotonic() > start_by or self._closed)
-        run.started = True
         if answer != child.STARTED:
-            worker.kill()
-            cause = answer or f"it {worker.fate()}"
-            return record_failure(run, LedgerError(f"its child process could not start: {cause}"))
+            raise LedgerError(answer or f"it {worker.fate}")
+        run.started = True
 
         kill_at = float("inf")
 
@@ -165,9 +152,9 @@ class ProcessPool(ThreadPool):
             run.noticed_stop = True
             record_failure(run, LedgerError("killed"))
         else:
-            run.ended, run.note = Ended(Outcome.DIED), f"its child process {worker.fate()}"
+            run.ended, run.note = Ended(Outcome.DIED), f"its child process {worker.fate}"
             child.log.warning("job %d (%s): %s", run.job_id, run.spec.name, run.note)
 
     def _leave(self) -> None:
         if worker := self._mine.__dict__.pop("child", None):
-            worker.kill()
+            worker.close()

@@ -35,8 +35,8 @@ begin
 end $$;
 
 -- Renews the lease, and ends the leases that have run out. Silence is held against another only
--- when the judge has itself reached the database for the whole of that lease: a relay judges relays,
--- and a server judges agents too.
+-- when the judge has itself reached the database for the whole of that lease. `alive` is null if the
+-- row is locked, and so not renewed.
 create or replace function renew_lease(
     me uuid, out alive boolean, out neighbours text[], out dead text[]
 ) language plpgsql @entry as $$
@@ -44,17 +44,19 @@ declare
     at timestamptz := clock_timestamp();
     judge incarnation;
 begin
+    -- Where the client sends the COMMIT, one that froze here could never be judged.
+    perform set_config('idle_in_transaction_session_timeout', '2s', true);
     -- An operator's open transaction may hold the row; the lease is then neither renewed nor judged.
     update incarnation set renewed_at = at,
         steady_since = case
             when at - renewed_at > least(lease / 3, interval '2 s') then at else steady_since end
     where ctid = (select ctid from incarnation where id = me and ended_at is null for no key update skip locked)
     returning * into judge;
-    alive := found or exists (select from incarnation where id = me and ended_at is null);
+    alive := case when found then true
+        when not exists (select from incarnation where id = me and ended_at is null) then false end;
     perform end_incarnations(array(
         select id from incarnation
-        where not cleared and kind = any(
-                case when judge.kind = 'server' then '{relay,server,agent}' else '{relay,server}' end::text[])
+        where not cleared and kind in ('relay', 'server')
             and ended_at is null and greatest(renewed_at, judge.steady_since) + lease < at
             and judge.id is not null
     ), 'lease_expired');

@@ -1,0 +1,142 @@
+"""The command that shows and recovers what dead incarnations left."""
+
+import getpass
+import json
+from collections import Counter
+from collections.abc import Mapping
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+from uuid import UUID
+
+import click
+
+from jobledger.checks import check_name, check_text
+from jobledger.cli.target import open_ledger, schema_option, url_option
+from jobledger.errors import LedgerError
+
+if TYPE_CHECKING:
+    from jobledger.relay.salvage import Salvage
+    from jobledger.store.leftovers import Leftover
+
+_DONE = {
+    "rerun": "to run again",
+    "isolate": "to run again in a child process",
+    "hold": "held",
+    "fail": "failed",
+    "cancel": "cancelled, as was asked before",
+    "locked": "locked",
+}
+
+
+def _instant(text: str) -> datetime:
+    return datetime.fromisoformat(text).astimezone()
+
+
+@click.command()
+@url_option
+@schema_option
+@click.option("--apply", is_flag=True, help="Do it. Without this, nothing changes.")
+@click.option("--fail", is_flag=True, help="Fail the jobs instead of running them again.")
+@click.option("--held", is_flag=True, help='Include jobs of tasks with on_crash="hold".')
+@click.option(
+    "--incarnation", "incarnations", type=UUID, multiple=True, metavar="ID", help="Repeatable."
+)
+@click.option("--task", "tasks", multiple=True, metavar="NAME", help="Repeatable.")
+@click.option("--since", type=_instant, metavar="TIME", help="Runs started from then (ISO 8601).")
+@click.option("--until", type=_instant, metavar="TIME", help="Runs started before then.")
+@click.option("--why", metavar="TEXT", help="The reason, for the audit.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def recover(
+    url: str | None,
+    schema: str,
+    apply: bool,
+    fail: bool,
+    held: bool,
+    incarnations: tuple[UUID, ...],
+    tasks: tuple[str, ...],
+    since: datetime | None,
+    until: datetime | None,
+    why: str | None,
+    as_json: bool,
+) -> None:
+    """Show what dead relays left, or rerun or fail it."""
+    from jobledger.relay.salvage import Salvage
+    from jobledger.store.leftovers import Order, Scope
+
+    names = [check_name("a task name", task) for task in tasks]
+    scope = Scope([str(id_) for id_ in incarnations] or None, names or None, since, until)
+    order = Order(fail, held, getpass.getuser(), why and check_text("--why", why, 4096))
+    salvage = Salvage(open_ledger(url, schema)._database, scope, order)
+    if apply:
+        salvage.judge(
+            lambda seconds: click.echo(
+                f"Waiting up to {seconds:g} s: an overdue relay may only have been cut off.",
+                err=True,
+            )
+        )
+    groups = salvage.survey()
+    rows = _rows(groups)
+    if not as_json:
+        _show(rows)
+    due = [group for group in groups if group.action != "keep"]
+    done = _apply(salvage, due) if apply and due else Counter()
+    if as_json:
+        click.echo(json.dumps({"left": rows, "applied": apply, "done": done}))
+    else:
+        _conclude(rows, done if apply else None)
+    if done["locked"]:
+        raise LedgerError(
+            f"an open transaction has locked {done['locked']:,} jobs; end it and run this again"
+        )
+
+
+def _rows(groups: "list[Leftover]") -> list[dict[str, Any]]:
+    sizes: Counter[Any] = Counter()
+    for group in groups:
+        sizes[group[:-1]] += len(group.job_ids)
+    names = ("incarnation", "host", "pid", "ended_by", "task", "held", "action", "jobs")
+    return [dict(zip(names, (*facts, size), strict=True)) for facts, size in sizes.items()]
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    from jobledger.relay.execution import printable
+
+    if not rows:
+        return click.echo("Nothing to recover.")
+    headers = ("where", "ended by", "task", "jobs", "state", "action")
+    columns = [Column(header, overflow="fold") for header in headers]
+    table = Table(Column("incarnation", no_wrap=True), *columns, box=None, pad_edge=False)
+    for row in rows:
+        where = f"{row['host']}:{row['pid']}" if row["pid"] else row["host"]
+        state = "held" if row["held"] else "orphaned"
+        cells = (row["incarnation"], where, row["ended_by"], row["task"], f"{row['jobs']:,}")
+        table.add_row(*(Text(printable(cell or "-")) for cell in (*cells, state, row["action"])))
+    console = Console()
+    # An ID that is cut or folded cannot be copied.
+    console.width = max(console.width, 140)
+    console.print(table)
+
+
+def _apply(salvage: "Salvage", groups: "list[Leftover]") -> Counter[str]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("Recovering", total=sum(len(group.job_ids) for group in groups))
+        return salvage.apply(groups, lambda jobs: progress.advance(bar, jobs))
+
+
+def _conclude(rows: list[dict[str, Any]], done: Mapping[str, int] | None) -> None:
+    actions = {row["action"] for row in rows}
+    if done:
+        click.echo("\nJobs: " + ", ".join(f"{n:,} {_DONE[what]}" for what, n in done.items()) + ".")
+    elif done is None and actions - {"keep"}:
+        click.echo("\nNothing has changed. Add --apply to do this.")
+    if actions & {"keep", "hold"}:
+        click.echo("Held jobs may have done their work. Once you have checked, add --held.")

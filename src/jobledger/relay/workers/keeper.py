@@ -1,0 +1,66 @@
+"""The small process between a relay and each child. It runs no handler, so it is always free to
+report the child's death, and to end the child and all that it started once the relay has gone."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+TICK = 0.1
+
+
+def fork(life: Callable[[], object]) -> int:
+    """Live that life in a new process, which never returns to the caller."""
+    if pid := os.fork():
+        return pid
+    try:
+        life()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def keep(pipe: int, lifeline: int, work: Callable[[Connection], object]) -> NoReturn:
+    """Anything on the lifeline, or its end, kills the child; the answer is its exit status.
+
+    The caller leads a process group of its own, which ends here.
+    """
+    parent, relay = os.getppid(), Connection(lifeline)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    # A service manager signals every process; the relay decides when these stop.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+
+    def be_child() -> None:
+        relay.close()
+        os.set_inheritable(pipe, False)
+        work(Connection(pipe))
+
+    child = fork(be_child)
+    try:
+        os.close(pipe)
+        # A fork made by a handler may hold the lifeline open after the relay has died.
+        while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+            if relay.poll(TICK) or os.getppid() != parent:
+                os.kill(child, signal.SIGKILL)
+                ended = os.waitpid(child, 0)
+                break
+        with suppress(OSError):
+            relay.send_bytes(b"%d" % os.waitstatus_to_exitcode(ended[1]))
+    finally:
+        os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+
+def _import_and_work(pipe: Connection) -> None:
+    from jobledger.relay.workers.child import Worker
+
+    Worker(pipe, None).work()
+
+
+if __name__ == "__main__":
+    keep(int(sys.argv[1]), int(sys.argv[2]), _import_and_work)
