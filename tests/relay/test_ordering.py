@@ -32,18 +32,22 @@ def test_a_relay_serves_only_its_queues(ledger, note, seen):
     assert (jobs[1].snapshot().queue, jobs[1].snapshot().state) == ("b", "pending")
 
 
-def test_higher_priority_goes_first_across_tasks_and_queues(ledger, note, seen):
-    @ledger.task(queue="other")
+def test_higher_priority_goes_first(ledger, note, seen):
+    priorities = [0, 5, -3, 9, 2, 7, -1, 1, 2**31 - 1, 1 - 2**31]
+    ledger.submit_many(note.using(priority=n).request(n) for n in priorities)
+    ledger.relay(concurrency=1).run(until_idle=True)
+    assert seen == sorted(priorities, reverse=True)
+
+
+def test_priority_holds_across_tasks_and_queues(ledger, note, seen):
+    @ledger.task
     async def other(n: int):
         seen.append(n)
 
-    priorities = [0, 5, -3, 9, 2, 7, -1, 1, 2**31 - 1, 1 - 2**31]
-    ledger.submit_many(
-        (note, other)[n % 2].using(priority=priority).request(priority)
-        for n, priority in enumerate(priorities)
-    )
+    for task, priority in [(note, 0), (other, 5), (note.using(queue="urgent"), 9)]:
+        ledger.submit_many(task.using(priority=priority).request(priority) for _ in range(20))
     ledger.relay(concurrency=1).run(until_idle=True)
-    assert seen == sorted(priorities, reverse=True)
+    assert seen == [9] * 20 + [5] * 20 + [0] * 20
 
 
 def test_equal_priority_goes_in_order(ledger, note, seen):

@@ -17,8 +17,8 @@ def run(*command, given=None):
 
 def test_the_demo_kills_a_relay_and_its_advice_works(tmp_path):
     folder = tmp_path / "a demo"
-    told = run(sys.executable, "-m", "jobledger", "demo", folder, "--orders", "150")
-    assert "135 committed, 15 rolled back" in told
+    told = run(sys.executable, "-m", "jobledger", "demo", folder, "--orders", "300")
+    assert "270 committed, 30 rolled back" in told
     assert "kill -9" in told
     assert told.count("  ok  ") == len(CHECKS)
     assert not (folder / "data" / "postmaster.pid").exists()
@@ -35,7 +35,7 @@ def test_the_demo_kills_a_relay_and_its_advice_works(tmp_path):
     """
     answers = run(*psql, given=spoil + ";".join(CHECKS.values()) + ";")
     done, *faults = map(int, re.findall(r"^ +(\d+)$", answers, re.M))
-    assert done == 135
+    assert done == 270
     assert len(faults) == len(CHECKS) and all(faults)
 
 

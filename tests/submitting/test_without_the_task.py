@@ -72,12 +72,12 @@ def test_sql_repeats_the_limits(sql, stored):
     assert len(stored()) == 1
 
 
-def test_a_role_needs_only_a_grant_on_the_functions(ledger, connect):
+def test_a_role_needs_submit_access_and_nothing_else(ledger, connect):
     role, tx = f"test_{uuid.uuid4().hex[:12]}", connect()
     tx.execute(f"create role {role}; grant usage on schema {ledger.schema} to {role}")
     with pytest.raises(psycopg.errors.InsufficientPrivilege), tx.transaction():
         tx.execute(f"set local role {role}; select submit('t', jsonb_build_object())")
-    tx.execute(f"grant execute on all functions in schema {ledger.schema} to {role}")
+    tx.execute("select grant_access(%s, 'submit')", [role])
     tx.execute(f"set local role {role}; select submit('t', jsonb_build_object())")
     ledger.ref("t").using(tx=tx).submit()
     tx.execute("reset role")

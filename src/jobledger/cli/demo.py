@@ -94,7 +94,8 @@ def demo(directory: Path | None, orders: int, psql: bool) -> None:
                 if due and (running := _ask(engine, _RUNNING_IN, pid=victim.pid)):
                     victim.kill()
                     victim.wait()
-                    progress.print(f"  [red]kill -9[/] relay 1, which had {running} jobs in hand")
+                    news = f"  [red]kill -9[/] relay 1, which had {running} jobs in hand"
+                    progress.print(news, highlight=False)
     sound = _report(engine)
     _say_how_to_look(directory, _ask(engine, _EVENTFUL_JOB))
     engine.dispose()

@@ -59,7 +59,11 @@ def _source() -> str:
 def install_routines(connection: Connection, schema: str) -> None:
     source = _source()
     entries = set(
-        re.findall(r"create or replace function (\w+)\((?:(?!\$\$).)*@entry", source, re.S)
+        re.findall(
+            r"create or replace function (\w+)\((?:(?!\$\$|create or replace).)*@entry",
+            source,
+            re.S,
+        )
     )
     revoke = f"""do $$ declare entry regprocedure; begin
         for entry in select oid from pg_proc

@@ -200,8 +200,9 @@ end $$;
 
 -- The short way for the usual case: jobs of one task with no option but their queue. Returns their
 -- IDs joined by commas, or null, with nothing stored, if the queue has a bound.
-create or replace function append_plain_jobs(task_name text, queue_name text, bodies text)
-returns text language plpgsql as $$
+create or replace function append_plain_jobs(
+    task_name text, queue_name text, bodies text, its_batch bigint default null
+) returns text language plpgsql as $$
 declare
     accepted timestamptz := clock_timestamp();
     ids text;
@@ -210,14 +211,14 @@ begin
         queue_name := coalesce((select queue from task where name = task_name), '');
     end if;
     with recorded as (
-        insert into job (accepted_at, priority, quiet, task, queue, args)
-        select accepted, 0, false, task_name, queue_name, body::json
+        insert into job (accepted_at, batch_id, priority, quiet, task, queue, args)
+        select accepted, its_batch, 0, false, task_name, queue_name, body::json
         from string_to_table(bodies, e'\x1e') body
         where not exists (select from queue where name = queue_name and max_pending is not null)
         returning id, pg_column_size(args) as size
     ), queued as (
-        insert into effect (job_id, position, due_at, stage, rank, size, task, queue)
-        select id, id, accepted, 'ready', 0, size, task_name, queue_name from recorded
+        insert into effect (job_id, position, due_at, stage, rank, size, task, queue, batch_id)
+        select id, id, accepted, 'ready', 0, size, task_name, queue_name, its_batch from recorded
     )
     select string_agg(id::text, ',') into ids from recorded;
     return ids;
