@@ -3,6 +3,7 @@
 Each target has a lane that takes its faults one at a time, so faults on different targets overlap.
 """
 
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -121,7 +122,7 @@ def plan_lanes(random, count, kinds, destinations):
 
 
 def inject(rig, lane, fault):
-    """Whether the fault took place. One aimed at a relay waits until that relay is at work."""
+    """Whether the fault took place. One aimed at a relay waits until it starts a handler."""
     target, number = lane
     if number is None:
         victim = {"postgres": rig.postgres, "submitter": rig.submitter_proxy, **rig.destinations}[
@@ -136,9 +137,11 @@ def inject(rig, lane, fault):
 
 
 def _is_at_work(relay):
-    size, deadline = relay.journal.stat().st_size, time.monotonic() + _WAIT_FOR_TRAFFIC
-    while time.monotonic() < deadline:
-        time.sleep(0.01)
-        if relay.journal.stat().st_size > size and relay.has_begun:
-            return True
+    deadline = time.monotonic() + _WAIT_FOR_TRAFFIC
+    with relay.journal.open("rb") as journal:
+        journal.seek(0, os.SEEK_END)
+        while time.monotonic() < deadline:
+            time.sleep(0.01)
+            if b"began" in journal.read() and relay.has_begun:
+                return True
     return False

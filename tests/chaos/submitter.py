@@ -68,7 +68,7 @@ class Submitter:
         order.key = f"{sort}-{random.randrange(keys)}" if keys else None
         # Most are quick. The slow ones make sure that each fault finds runs under way.
         slow = sort in ("late-write", "cancel", "hold", "replace") or random.random() < 0.1
-        order.seconds = round(random.uniform(0, 0.5 if slow else 0.01), 3)
+        order.seconds = round(random.uniform(0.1, 0.5) if slow else random.uniform(0, 0.01), 3)
         if sort in ("replace", "coalesce", "reject"):
             order.on_busy = sort
         elif sort == "delay":
