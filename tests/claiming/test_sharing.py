@@ -44,6 +44,7 @@ def test_priorities_hold_across_tasks(ledger):
     async def even(priority: int) -> None:
         order.append(priority)
 
-    ledger.submit_many((odd if n % 2 else even).using(priority=n).request(n) for n in range(-5, 6))
+    jobs = [(odd if n % 2 else even, n) for n in range(-5, 6)] + [(odd, 6), (even, 6), (odd, -9)]
+    ledger.submit_many(task.using(priority=n).request(n) for task, n in jobs)
     ledger.relay(concurrency=1).run(until_idle=True)
-    assert order == list(range(5, -6, -1))
+    assert order == sorted((n for _, n in jobs), reverse=True)

@@ -180,6 +180,8 @@ class Claimer(Duty):
                     for run in runs:
                         run.stop = Stop.LEAVING
                 self._crew.take_on(runs, pool, lane.starts_at_once)
+        if self._lanes.needs_survey and (claims or self._lanes.open):
+            self._survey_due = 0.0
         if claims:
             self._active_at, self._found_nothing = monotonic(), False
             if not self._lanes.open:

@@ -57,6 +57,8 @@ class Lanes:
         self._paused: Collection[str] = ()
         self._turns: defaultdict[str, int] = defaultdict(int)
         self._clock = count(1)
+        # A lane ran out of one priority, and its next may be above those of the open lanes.
+        self.needs_survey = False
 
     def offer(self, heads: Iterable[Opened]) -> bool:
         """Note lanes that have jobs. Returns whether all of them are served here."""
@@ -73,7 +75,7 @@ class Lanes:
         return served
 
     def reset(self, survey: Survey) -> None:
-        self._paused = survey.paused
+        self._paused, self.needs_survey = survey.paused, False
         self.open.clear()
         self.offer(survey.lanes)
 
@@ -88,6 +90,9 @@ class Lanes:
             return []
         best, last_rank, *_ = [*sorted({lane.cursor[0] for lane in lanes}), MAX_COUNT]
         lanes = [lane for lane in lanes if lane.cursor[0] == best]
+        if len(lanes) > 1:
+            # None of them may read on into a priority that another still has jobs above.
+            last_rank = best
         lanes.sort(key=lambda lane: (self._turns[lane.queue], lane.cursor))
         chosen: list[Lane] = []
         for index, lane in enumerate(lanes[:room]):
@@ -113,11 +118,8 @@ class Lanes:
             if its_claims:
                 lane.cursor = (its_claims[-1].rank, its_claims[-1].job_id + 1)
             if len(its_claims) < lane.quota and not cut_short:
-                if lane.last_rank < MAX_COUNT:
-                    # It may have jobs of a lower priority.
-                    lane.cursor = (lane.last_rank + 1, 0)
-                else:
-                    self._close(lane)
+                self._close(lane)
+                self.needs_survey |= lane.last_rank < MAX_COUNT
         return taken
 
     def _close(self, lane: Lane) -> None:

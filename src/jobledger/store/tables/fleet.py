@@ -39,6 +39,7 @@ incarnation = Table(
     # It has ended and none of its runs is left.
     required("cleared", Boolean, "false"),
     Index("incarnation_open", "kind", postgresql_where=text("not cleared")),
+    Index("incarnation_past", "ended_at", postgresql_where=text("cleared")),
     Index("incarnation_ended", "id", postgresql_where=text("not cleared and ended_at is not null")),
 )
 
