@@ -46,6 +46,7 @@ def test_looking(ledger, cli, broken, drain):
     assert story["diagnostics"] == []
     assert "release_key('k')" in cli("show", failed.id)
     assert "release_key('k')" in cli("status")
+    assert cli("jobs", "--state", "failed").rstrip().endswith("Fail: broken")
     assert cli("status", "--json")["fault_counts"] == {"held_key": 1}
 
     def listed(*words):

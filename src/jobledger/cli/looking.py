@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jobledger.store.inspecting import Row
 
 _STORY_TABLES = {
-    "runs": "generation outcome started_at ended_at host pid incarnation sequence",
+    "runs": "generation outcome started_at ended_at host pid",
     "sessions": "generation seq agent delivery resource recovery lifecycle",
     "effects": "kind stage due_at",
     "steps": "name generation recorded_at result",
@@ -110,14 +110,14 @@ def jobs(database: "Database", as_json: bool, limit: int, **filters: Any) -> Non
     if as_json:
         print_json(found)
     elif found:
-        rows = [{**job, "note": job["waiting_on"] or _last_line(job["error"])} for job in found]
+        rows = [{**job, "note": job["waiting_on"] or _first_line(job["error"])} for job in found]
         console().print(table(rows, "id task queue key state accepted_at note"))
     else:
         click.echo("No job matches.", err=True)
 
 
-def _last_line(error: str | None) -> str:
-    return (error or "").rstrip().rpartition("\n")[2]
+def _first_line(error: str | None) -> str:
+    return (error or "").partition("\n")[0]
 
 
 @click.command()

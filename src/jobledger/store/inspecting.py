@@ -48,8 +48,8 @@ class Page(NamedTuple):
     next: str | None
 
 
-def _rows(select: str, *params: Any) -> Operation[list[Row]]:
-    """Runs one of this module's statements. Instants come back in UTC."""
+def read_rows(select: str, *params: Any) -> Operation[list[Row]]:
+    """The rows of a SELECT, as dicts. Instants come back in UTC."""
     ((rows,),) = yield Query(f"select coalesce(json_agg(r), '[]') from ({select}) r", params)
     for row in rows:
         for name, value in row.items():
@@ -59,16 +59,16 @@ def _rows(select: str, *params: Any) -> Operation[list[Row]]:
 
 
 def queues() -> Operation[list[Row]]:
-    return _rows("select * from {schema}.queues order by name")
+    return read_rows("select * from {schema}.queues order by name")
 
 
 def totals() -> Operation[list[Row]]:
-    return _rows("select * from {schema}.totals order by queue, task, state")
+    return read_rows("select * from {schema}.totals order by queue, task, state")
 
 
 def faults(limit: int = 200) -> Operation[list[Row]]:
     """The oldest of each kind first, so that a flood of one kind hides no other."""
-    return _rows(
+    return read_rows(
         """select * from {schema}.faults
         order by row_number() over (partition by kind order by since), since limit %s""",
         limit,
@@ -82,7 +82,7 @@ def fault_counts() -> Operation[dict[str, int]]:
 
 def incarnations(ended: int = 0) -> Operation[list[Row]]:
     """Those that live or still have runs, then the latest `ended` of the others."""
-    return _rows(
+    return read_rows(
         """(select * from {schema}.incarnations where not cleared order by started_at desc)
         union all
         (select * from {schema}.incarnations where cleared order by ended_at desc limit %s)""",
@@ -93,12 +93,14 @@ def incarnations(ended: int = 0) -> Operation[list[Row]]:
 def keys(after: str = "", limit: int = 50) -> Operation[list[Row]]:
     """Rows of `owners`, in the order of their keys."""
     after = after and check_text("a key", after, 1024)
-    return _rows("select * from {schema}.owners where key > %s order by key limit %s", after, limit)
+    return read_rows(
+        "select * from {schema}.owners where key > %s order by key limit %s", after, limit
+    )
 
 
 def history(minutes: int = 60, queue: str | None = None) -> Operation[list[Row]]:
     """minute, done, failed, cancelled and pending for every minute up to this one."""
-    return _rows(
+    return read_rows(
         """select minute, coalesce(done, 0) as done, coalesce(failed, 0) as failed,
             coalesce(cancelled, 0) as cancelled, pending
         from (select date_trunc('minute', now()) - n * interval '1 min' as minute
@@ -117,11 +119,11 @@ def history(minutes: int = 60, queue: str | None = None) -> Operation[list[Row]]
 
 
 def audit(limit: int = 50) -> Operation[list[Row]]:
-    return _rows("select * from {schema}.audit order by id desc limit %s", limit)
+    return read_rows("select * from {schema}.audit order by id desc limit %s", limit)
 
 
 def retention() -> Operation[list[Row]]:
-    return _rows("select subject, keep::text from {schema}.retention")
+    return read_rows("select subject, keep::text from {schema}.retention")
 
 
 def status() -> Operation[Row]:
@@ -136,15 +138,15 @@ def status() -> Operation[Row]:
 
 
 def search(filters: Filters, after: str | None = None, limit: int = 50) -> Operation[Page]:
-    """A page of jobs, newest first, with no arguments or results and only the ends of errors."""
+    """A page of jobs, newest first, with no arguments or results and only the start of errors."""
     check_count("limit", limit, most=SCAN)
     ids, after = yield from _find(filters, after, limit, scan=limit)
     if after and len(ids) < limit:
         more, after = yield from _find(filters, after, limit - len(ids), SCAN)
         ids += more
-    jobs = yield from _rows(
+    jobs = yield from read_rows(
         """select j.* from unnest(%s::bigint[]) with ordinality as i (id, place), lateral (
-            select id, task, queue, key, event_id, state, waiting_on, right(error, 500) as error,
+            select id, task, queue, key, event_id, state, waiting_on, left(error, 500) as error,
                 accepted_at, settled_at, batch_id, generation, failures, crashes
             from {schema}.jobs where id = i.id offset 0) j
         order by place""",
@@ -213,12 +215,12 @@ _STORY = {
 def story(job_id: int) -> Operation[Row]:
     """`job`, its row in `jobs`, and a list for each other view that speaks of it."""
     check_count("a job ID", job_id, most=2**63 - 1)
-    jobs = yield from _rows("select * from {schema}.jobs where id = %s", job_id)
+    jobs = yield from read_rows("select * from {schema}.jobs where id = %s", job_id)
     if not jobs:
         raise JobNotFound(f"there is no job {job_id}: it was never committed, or it was pruned")
     told: Row = {"job": jobs[0]}
     for part, select in _STORY.items():
-        told[part] = yield from _rows(select, job_id, STORY_ROWS)
+        told[part] = yield from read_rows(select, job_id, STORY_ROWS)
     return told
 
 

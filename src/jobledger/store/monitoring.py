@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from jobledger.checks import check_text
-from jobledger.store.inspecting import Row, _rows
+from jobledger.store.inspecting import Row, read_rows
 from jobledger.store.query import Operation, Query, value_of
 
 
@@ -13,7 +13,7 @@ def clock() -> Operation[datetime]:
 
 def fleet_counts() -> Operation[list[Row]]:
     """How many incarnations of each kind are alive, expired, or ended with runs to recover."""
-    return _rows(
+    return read_rows(
         """select kind, status, count(*) from {schema}.incarnations where not cleared
         group by kind, status order by kind, status"""
     )
@@ -34,7 +34,7 @@ def live_relays(host: str | None, queue: str | None, task: str | None) -> Operat
 
 def fleet(limit: int, ended: int) -> Operation[list[Row]]:
     """Incarnations in trouble, then relays, servers and agents, then the latest that ended."""
-    return _rows(
+    return read_rows(
         """select i.* from (
             (select id from {schema}.incarnations where not cleared
                 order by status = 'alive', kind = 'agent', kind, started_at desc limit %s)
@@ -46,13 +46,17 @@ def fleet(limit: int, ended: int) -> Operation[list[Row]]:
     )
 
 
+def incarnation(incarnation_id: str) -> Operation[list[Row]]:
+    return read_rows("select * from {schema}.incarnations where id = %s", incarnation_id)
+
+
 def batches(before: int, limit: int) -> Operation[list[Row]]:
-    return _rows(
+    return read_rows(
         "select * from {schema}.batches where id < %s order by id desc limit %s", before, limit
     )
 
 
 def repairs(before: int, limit: int) -> Operation[list[Row]]:
-    return _rows(
+    return read_rows(
         "select * from {schema}.audit where id < %s order by id desc limit %s", before, limit
     )
