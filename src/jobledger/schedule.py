@@ -1,6 +1,6 @@
 """Checking a schedule as it is declared."""
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from typing import Any
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -25,7 +25,7 @@ def schedule_from(name: str, request: Request[Any], cron: str, tz: str | ZoneInf
 
 
 def _check_zone(tz: str | ZoneInfo) -> ZoneInfo:
-    key = check_name("tz", tz.key if isinstance(tz, ZoneInfo) else "UTC" if tz is UTC else tz)
+    key = check_name("tz", str(tz) if isinstance(tz, tzinfo) else tz)
     try:
         return ZoneInfo(key)
     except (ZoneInfoNotFoundError, ValueError, OSError):

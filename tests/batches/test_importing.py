@@ -135,3 +135,12 @@ def test_a_batch_that_python_filled_is_a_conflict(ledger, load):
 def test_empty_input_leaves_the_name_free(load):
     assert load(Pipe(b"\n")) == (0, 0)
     assert load(Pipe(lines([0]))) == (1, 1)
+
+
+def test_imported_jobs_are_counted_and_a_cancel_ends_the_import(ledger, load):
+    with pytest.raises(InvalidRequest, match="line 5 "):
+        load(Pipe(lines(range(4)) + b"oops"))
+    assert ledger.batch("b").cancel() == 4
+    with pytest.raises(InvalidRequest, match="cancelled"):
+        load(Pipe(lines(range(5))))
+    assert ledger.batch("b").snapshot()[2:8] == ("cancelled", 4, 0, 0, 0, 4)

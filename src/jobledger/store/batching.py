@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from jobledger.errors import EventConflict, InvalidRequest, JobNotFound, QueueFull
-from jobledger.store.deciding import Written
+from jobledger.store.deciding import SEPARATOR, Written
 from jobledger.store.query import Operation, Query, Rows, array, call, value_of
-from jobledger.store.submitting import join_requests, refusal_error
+from jobledger.store.submitting import refusal_error
 
 _READ_BATCH = """
 select id, name, state, total, pending, done, failed, cancelled, final_task, final_job_id,
@@ -29,11 +29,8 @@ def add_members(
 def add_part(
     name: str, task: str, number: int, digest: bytes, lines: Sequence[str], whole: bytes | None
 ) -> Operation[int]:
-    batch_id = yield from open_batch(name)
-    heads = [json.dumps({"task": task, "batch_id": batch_id})] * len(lines)
-    requests = join_requests(heads, lines)
-    query = call("add_part", batch_id, number, digest, whole, len(lines), *requests)
-    return (yield from _change(name, query))
+    bodies = SEPARATOR.join(lines)
+    return _change(name, call("add_part", name, task, number, digest, whole, len(lines), bodies))
 
 
 def knows_whole_input(name: str) -> Operation[bool | None]:

@@ -98,11 +98,14 @@ end $$;
 -- One numbered part of an import. Parts come in order, so each that is in already has been compared
 -- before anything is added. `whole` is the digest of all the input, where that is known.
 create or replace function add_part(
-    its_id bigint, part bigint, its_digest bytea, whole bytea, lines integer, heads text, bodies text
+    batch_name text, task_name text, part bigint, its_digest bytea, whole bytea, lines integer,
+    bodies text
 ) returns text language plpgsql @entry as $$
 declare
-    b batch := lock_batch(its_id);
+    b batch := lock_batch(open_batch(batch_name)::bigint);
     known batch_part;
+    plain_ids text;
+    heads text;
     requests request[];
     answer record;
 begin
@@ -114,11 +117,20 @@ begin
         return json_build_array(0, 'changed', b.total::text);
     elsif known.taken = lines then
         return json_build_array(0, null, null);
-    elsif lines > 0 then
-        requests := read_requests(heads, bodies);
     end if;
-    answer := accept_members(
-        b, case when known.taken > 0 then requests[known.taken + 1:] else requests end);
+
+    if known.taken is null and b.sealed_at is null and b.cancelled_at is null then
+        plain_ids := append_plain_jobs(task_name, null, bodies, b.id);
+    end if;
+    if plain_ids is not null then
+        update batch set total = total + lines where id = b.id;
+        select lines as taken, lines as added, null::text as refusal, null::text as subject into answer;
+    else
+        heads := array_to_json(
+            array_fill(json_build_object('task', task_name, 'batch_id', b.id), array[lines]));
+        requests := read_requests(heads, bodies);
+        select * into answer from accept_members(b, requests[coalesce(known.taken, 0) + 1:]);
+    end if;
     if answer.refusal is null or answer.taken > 0 then
         insert into batch_part as p (batch_id, number, taken, digest)
         values (b.id, part, answer.taken, its_digest)
