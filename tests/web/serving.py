@@ -2,18 +2,26 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from http.client import HTTPConnection
 from http.cookies import SimpleCookie
 from typing import NamedTuple
 from urllib.parse import urlencode
 
+import uvicorn
+from starlette.applications import Starlette
+from starlette.routing import Mount
+
+from jobledger.web import create_app
 from tests.waiting import wait_until
 
 TOKEN = "a-token-for-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
+PREFIX = "/ops/ledger"
 SERVE = [sys.executable, "-m", "jobledger", "serve"]
 
 
@@ -42,6 +50,22 @@ def serving(folder, *arguments, token=TOKEN):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def mounted(ledger):
+    """The port of another app that has mounted ours under PREFIX."""
+    host = Starlette(routes=[Mount(PREFIX, create_app(ledger, token=TOKEN))])
+    server = uvicorn.Server(uvicorn.Config(host, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=[[listener]])
+        thread.start()
+        try:
+            yield listener.getsockname()[1]
+        finally:
+            server.should_exit = True
+            thread.join()
+            ledger.close()
 
 
 class Client:

@@ -1,38 +1,22 @@
 """The dashboard in Chromium, mounted under a prefix in another app."""
 
 import json
-import socket
-import threading
 from contextlib import contextmanager
 
 import pytest
-import uvicorn
 from selenium.webdriver import Keys
-from starlette.applications import Starlette
-from starlette.routing import Mount
 
 from jobledger import Fail, Ledger, current_run
-from jobledger.web import create_app
 from tests.waiting import wait_until
-from tests.web.serving import TOKEN
+from tests.web.serving import PREFIX, TOKEN, mounted
 
 HOSTILE = "\"'></title></pre><img src=x onerror=window.hit=1><script>window.hit=1</script>{{7*7}}&"
 
 
 @contextmanager
 def hosting(postgres_url, schema):
-    ledger = Ledger(postgres_url, schema)
-    host = Starlette(routes=[Mount("/ops/ledger", create_app(ledger, token=TOKEN))])
-    server = uvicorn.Server(uvicorn.Config(host, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        thread = threading.Thread(target=server.run, args=[[listener]])
-        thread.start()
-        try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/ops/ledger"
-        finally:
-            server.should_exit = True
-            thread.join()
-            ledger.close()
+    with mounted(Ledger(postgres_url, schema)) as port:
+        yield f"http://127.0.0.1:{port}{PREFIX}"
 
 
 class Browser:
@@ -91,7 +75,7 @@ def test_a_link_survives_signing_in(browser, ledger):
     browser.sign_in()
     assert browser.chromium.current_url == f"{browser.base}/jobs?task=linked"
     assert browser.texts("td:first-child") == [str(job.id)]
-    assert [cookie["path"] for cookie in browser.chromium.get_cookies()] == ["/ops/ledger"]
+    assert [cookie["path"] for cookie in browser.chromium.get_cookies()] == [PREFIX]
 
 
 def test_hostile_text_stays_text_on_every_page(browser, ledger, sql):

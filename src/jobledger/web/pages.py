@@ -116,10 +116,16 @@ def audit(asked: Asked) -> Operation[dict[str, Any]]:
 
 
 def confirm(asked: Asked) -> Operation[dict[str, Any]]:
-    yield from ()
     action, subject = read_repair(asked)
-    back = local_path(asked.get("back", ""))
-    return {"action": action, "noun": SUBJECTS[action], "subject": subject, "back": back}
+    return {
+        "action": action,
+        "noun": SUBJECTS[action],
+        "subject": subject,
+        "back": local_path(asked.get("back", "")),
+        "incarnations": (yield from monitoring.incarnation(subject))
+        if action == "declare_dead"
+        else [],
+    }
 
 
 PAGES: dict[str, Page] = {

@@ -94,7 +94,7 @@ _templates = Environment(
 )
 _templates.filters.update(
     ago=_ago,
-    last_line=lambda text: (text or "").rstrip().rpartition("\n")[2],
+    first_line=lambda text: (text or "").partition("\n")[0],
     number="{:,}".format,
     pretty=_pretty,
     shorten=_shorten,

@@ -6,7 +6,8 @@ function isInUse() {
   return (
     !getSelection().isCollapsed ||
     document.activeElement.closest("main form") ||
-    document.querySelector("details[open]") ||
+    // Another fault's button must not slide under the pointer.
+    document.querySelector("details[open], main form:hover") ||
     [...document.querySelectorAll("main *")].some((part) => part.scrollTop || part.scrollLeft) ||
     [...document.querySelectorAll("main input")].some((field) => field.value !== field.defaultValue)
   );
@@ -19,7 +20,8 @@ async function refresh() {
     if (response.status === 401) return location.reload();
     warning.hidden = response.ok;
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
-    if (!response.ok || isInUse()) return;
+    if (!response.ok) return;
+    if (isInUse()) return document.querySelector("footer").classList.add("resting");
     for (const part of ["main", "footer"]) {
       document.querySelector(part).replaceWith(page.querySelector(part));
     }
