@@ -1,0 +1,120 @@
+"""What an operator's questions cost in a large ledger; importing; and pruning beside a relay."""
+
+import json
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+
+from benchmarks import bench
+from benchmarks.history import JOBS, SETTLED, add_settled, drain_backlog
+from benchmarks.submitting import bulk_rate
+from benchmarks.workload import SCHEMA, TEXT, on_coroutine
+from jobledger.testing.postgres import free_port
+
+LINES = 1_000_000
+TOKEN = os.urandom(24).hex()
+QUESTIONS = {
+    "a job by ID": "jobs where id = 2500000",
+    "jobs by key": "jobs where key = 'key-500'",
+    "a job by event ID": "jobs where event_id = 'event-2500000'",
+    "the latest failures": "jobs where state = 'failed' order by settled_at desc limit 50",
+    "queues": "queues",
+    "faults": "faults",
+}
+PAGES = [
+    *("", "jobs", "jobs?state=failed", "jobs?state=pending", "jobs?key=key-500", "jobs/2500000"),
+    *("faults", "keys", "relays", "batches", "audit", "metrics"),
+]
+
+
+def report_time(name: str, work: Callable[[], object]) -> None:
+    times = [1000 / bench.rate(1, work) for _ in range(5)]
+    bench.report(name, statistics.median(times), "ms")
+
+
+def command(*args: object) -> subprocess.Popen:
+    env = os.environ | {"JOBLEDGER_SCHEMA": SCHEMA, "JOBLEDGER_TOKEN": TOKEN}
+    return bench.python("jobledger", *args, env=env, stdout=subprocess.DEVNULL)
+
+
+def time_pages() -> None:
+    port = free_port()
+
+    def fetch(page: str) -> bytes:
+        headers = {"Authorization": f"Bearer {TOKEN}"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/{page}", headers=headers)
+        with urllib.request.urlopen(request) as response:
+            if response.url != request.full_url:
+                raise RuntimeError(f"/{page} led to {response.url}")
+            return response.read()
+
+    def is_up() -> object:
+        with suppress(OSError):
+            return fetch("")
+
+    with bench.stopping(command("serve", "--port", port)):
+        bench.until(is_up)
+        for page in PAGES:
+            report_time(f"GET /{page}", lambda page=page: fetch(page))
+
+
+def time_questions() -> None:
+    def ask(question: str) -> Callable[[], object]:
+        return lambda: bench.sql(f"select * from {SCHEMA}.{question}")
+
+    bench.reset()
+    add_settled(SETTLED)
+    bench.fill(bench.plain(on_coroutine, 100_000))
+    for name, question in QUESTIONS.items():
+        report_time(f"5,000,000 settled, 100,000 pending: {name}", ask(question))
+    time_pages()
+    for args in ("--help", "status", "jobs --state failed", "show 2500000", "cancel 5000001"):
+        report_time(f"jobledger {args}", lambda args=args: command(*args.split()).wait())
+    bench.fill(bench.plain(on_coroutine, 900_000), 10_000)
+    report_time("1,000,000 pending: queues", ask("queues"))
+
+
+def time_import() -> None:
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        file.writelines(json.dumps({"n": n, "text": TEXT}) + "\n" for n in range(LINES))
+        file.flush()
+        before = bulk_rate(LINES // 2)
+        bench.reset()
+        began = time.perf_counter()
+        peak = bench.peak_megabytes(
+            command("submit", "on_coroutine", "--from", file.name, "--batch", "import")
+        )
+        rate = LINES / (time.perf_counter() - began)
+    if bench.sql(f"select count(*) from {SCHEMA}.job") != [(LINES,)]:
+        raise RuntimeError("the import is incomplete")
+    bench.report("jobledger submit, 1,000,000 lines", rate)
+    bench.report("  of submit_many's rate", 100 * rate / before, "%")
+    bench.report("  its peak memory", peak, "MB")
+
+
+def time_pruning() -> None:
+    bench.reset()
+    add_settled(1_000_000)
+    alone = drain_backlog()
+    bench.fill(bench.plain(on_coroutine, JOBS))
+    bench.sql("checkpoint")
+    began = time.perf_counter()
+    with command("prune", "--older-than", "1h") as pruning:
+        beside = bench.drain(JOBS)
+        outlasted = pruning.poll() is None
+    bench.report("prune 1,000,000", 1_000_000 / (time.perf_counter() - began))
+    if bench.sql(f"select count(*) from {SCHEMA}.job") != [(2 * JOBS + 10_000,)]:
+        raise RuntimeError("the pruning is incomplete")
+    name = "  a drain beside it" + ("" if outlasted else " (which outlasted it)")
+    bench.report(f"{name}, of the rate alone", 100 * beside / alone, "%")
+
+
+def main() -> None:
+    time_questions()
+    time_import()
+    time_pruning()
