@@ -12,10 +12,9 @@ from sqlalchemy import Engine, create_engine, event
 from sqlalchemy.exc import DisconnectionError
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from jobledger.errors import Fail
 from jobledger.store.database import Database
 from jobledger.store.query import Operation, Query, array, call
-from jobledger.store.run_transaction import RunTransaction
+from jobledger.store.run_transaction import RunTransaction, refuse_commit
 from jobledger.store.watchdog import cut, is_stale
 
 # After this long without a reply, the server is asked whether it is really working on one.
@@ -36,11 +35,7 @@ def _check_statement(query: Any) -> None:
         else:
             found = _COMMITS.match(query)
         if found:
-            raise _refuse_commit()
-
-
-def _refuse_commit() -> Fail:
-    return Fail("run.db commits with the job's result; use run.step() to commit earlier")
+            raise refuse_commit()
 
 
 class _Cursor(psycopg.Cursor[Any]):
@@ -58,6 +53,8 @@ class _AsyncCursor(psycopg.AsyncCursor[Any]):
 class _Watched:
     backend = 0
     fenced = False
+    # A commit without the fence was tried, and rolled back instead.
+    refused = False
     waiting_since: float | None = None
     # For a step: the backends of the run and the steps around it, and whether one blocked it.
     outer: Sequence[int] = ()
@@ -67,8 +64,9 @@ class _Watched:
 class _Connection(psycopg.Connection[Any], _Watched):
     def commit(self) -> None:
         if not self.fenced:
+            self.refused = True
             self.rollback()
-            raise _refuse_commit()
+            raise refuse_commit()
         super().commit()
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,8 +80,9 @@ class _Connection(psycopg.Connection[Any], _Watched):
 class _AsyncConnection(psycopg.AsyncConnection[Any], _Watched):
     async def commit(self) -> None:
         if not self.fenced:
+            self.refused = True
             await self.rollback()
-            raise _refuse_commit()
+            raise refuse_commit()
         await super().commit()
 
     async def wait(self, *args: Any, **kwargs: Any) -> Any:

@@ -19,6 +19,10 @@ from jobledger.store.line import in_schema
 from jobledger.store.query import Operation, Query, Rows, T, drive
 
 
+def refuse_commit() -> Fail:
+    return Fail("run.db commits with the job's result; use run.step() to commit earlier")
+
+
 class RunSession(Session):
     """Joins a transaction that it does not own, so its `commit` only flushes."""
 
@@ -78,6 +82,7 @@ class RunTransaction:
             try:
                 self._connection = self._engine.connect()
                 self._driver = self._connection.connection.driver_connection
+                self._driver.refused = False
                 self._driver.outer = [t._driver.backend for t in self._outer if t and t._driver]
             except PoolTimeout:
                 continue
@@ -88,6 +93,8 @@ class RunTransaction:
                 await_(asyncio.sleep(0.25)) if self._engine.dialect.is_async else time.sleep(0.25)
         if loss := self.loss():
             raise loss
+        if self._driver.refused:
+            raise refuse_commit()
         if not self._connection.in_transaction():
             self._connection.begin()
         return self._connection
