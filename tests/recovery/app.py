@@ -88,7 +88,7 @@ def poison():
 @ledger.task
 def bystander(name: str):
     write(name)
-    while not (FOLDER / "calm").exists() and "keeper" not in sys.argv[0]:
+    while current_run().generation < 3:
         time.sleep(0.01)
 
 

@@ -78,7 +78,8 @@ def test_a_job_that_holds_is_not_prefetched_or_rerun_unasked(ledger, fleet, sql,
     assert held.result(20) == 2
 
 
-def test_a_poison_job_fails_and_its_neighbours_finish(ledger, fleet, writes, outcomes):
+@pytest.mark.parametrize("script", [False, True], ids=["spawned", "forked"])
+def test_a_poison_job_fails_and_its_neighbours_finish(ledger, fleet, writes, outcomes, script):
     # One claim takes all of them, so they die together.
     requests = [ledger.ref("bystander").request(name=f"n{n}") for n in range(3)]
     *neighbours, poison = ledger.submit_many([*requests, ledger.ref("poison").request()])
@@ -86,7 +87,7 @@ def test_a_poison_job_fails_and_its_neighbours_finish(ledger, fleet, writes, out
         assert fleet.start(wait=False).wait(30) == -signal.SIGKILL
         # Requeued at once, so that the next relay cannot claim them apart.
         assert fleet.launch("-m", "jobledger", "recover", "--apply").wait(30) == 0
-    survivor = fleet.start()
+    survivor = fleet.start(script=script)
     with pytest.raises(JobFailed, match="(?s)poison job.*3 times.*SIGKILL"):
         poison.result(40)
     assert outcomes(poison) == ["crashed", "crashed", "died", "died", "died"]

@@ -85,6 +85,13 @@ def test_it_shows_first_and_reruns_held_jobs_only_when_asked(recover, strand, st
     assert standing()["once", "ready"] == 2
 
 
+def test_a_terminal_gets_a_progress_bar(recover, strand, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    strand(plain=3)
+    shown = recover("--apply")
+    assert "Recovering" in shown and "3/3" in shown
+
+
 def test_filters_choose_what_fails_or_reruns(recover, strand, standing, sql, ledger):
     early = strand(plain=1, other=2, once=3)
     between = sql("select clock_timestamp() as at")[0].at.isoformat()

@@ -1,7 +1,5 @@
 """The command that shows and recovers what dead incarnations left."""
 
-import getpass
-import json
 from collections import Counter
 from collections.abc import Mapping
 from datetime import datetime
@@ -10,12 +8,14 @@ from uuid import UUID
 
 import click
 
-from jobledger.checks import check_name, check_text
-from jobledger.cli.target import open_ledger, schema_option, url_option
+from jobledger.checks import check_name
+from jobledger.cli.options import instant, on_database, operator, why_option
+from jobledger.cli.output import console, print_json, table
 from jobledger.errors import LedgerError
 
 if TYPE_CHECKING:
     from jobledger.relay.salvage import Salvage
+    from jobledger.store.database import Database
     from jobledger.store.leftovers import Leftover
 
 _DONE = {
@@ -28,13 +28,8 @@ _DONE = {
 }
 
 
-def _instant(text: str) -> datetime:
-    return datetime.fromisoformat(text).astimezone()
-
-
 @click.command()
-@url_option
-@schema_option
+@on_database
 @click.option("--apply", is_flag=True, help="Do it. Without this, nothing changes.")
 @click.option("--fail", is_flag=True, help="Fail the jobs instead of running them again.")
 @click.option("--held", is_flag=True, help='Include jobs of tasks with on_crash="hold".')
@@ -42,13 +37,13 @@ def _instant(text: str) -> datetime:
     "--incarnation", "incarnations", type=UUID, multiple=True, metavar="ID", help="Repeatable."
 )
 @click.option("--task", "tasks", multiple=True, metavar="NAME", help="Repeatable.")
-@click.option("--since", type=_instant, metavar="TIME", help="Runs started from then (ISO 8601).")
-@click.option("--until", type=_instant, metavar="TIME", help="Runs started before then.")
-@click.option("--why", metavar="TEXT", help="The reason, for the audit.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option(
+    "--since", type=instant, metavar="WHEN", help="Runs started since: 2h, or an ISO time."
+)
+@click.option("--until", type=instant, metavar="WHEN", help="Runs started before.")
+@why_option
 def recover(
-    url: str | None,
-    schema: str,
+    database: "Database",
     apply: bool,
     fail: bool,
     held: bool,
@@ -65,8 +60,8 @@ def recover(
 
     names = [check_name("a task name", task) for task in tasks]
     scope = Scope([str(id_) for id_ in incarnations] or None, names or None, since, until)
-    order = Order(fail, held, getpass.getuser(), why and check_text("--why", why, 4096))
-    salvage = Salvage(open_ledger(url, schema)._database, scope, order)
+    order = Order(fail, held, operator(), why)
+    salvage = Salvage(database, scope, order)
     if apply:
         salvage.judge(
             lambda seconds: click.echo(
@@ -81,7 +76,7 @@ def recover(
     due = [group for group in groups if group.action != "keep"]
     done = _apply(salvage, due) if apply and due else Counter()
     if as_json:
-        click.echo(json.dumps({"left": rows, "applied": apply, "done": done}))
+        print_json({"left": rows, "applied": apply, "done": done})
     else:
         _conclude(rows, done if apply else None)
     if done["locked"]:
@@ -99,35 +94,19 @@ def _rows(groups: "list[Leftover]") -> list[dict[str, Any]]:
 
 
 def _show(rows: list[dict[str, Any]]) -> None:
-    from rich.console import Console
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    from jobledger.relay.execution import printable
-
-    if not rows:
-        return click.echo("Nothing to recover.")
-    headers = ("where", "ended by", "task", "jobs", "state", "action")
-    columns = [Column(header, overflow="fold") for header in headers]
-    table = Table(Column("incarnation", no_wrap=True), *columns, box=None, pad_edge=False)
-    for row in rows:
-        where = f"{row['host']}:{row['pid']}" if row["pid"] else row["host"]
-        state = "held" if row["held"] else "orphaned"
-        cells = (row["incarnation"], where, row["ended_by"], row["task"], f"{row['jobs']:,}")
-        table.add_row(*(Text(printable(cell or "-")) for cell in (*cells, state, row["action"])))
-    console = Console()
-    # An ID that is cut or folded cannot be copied.
-    console.width = max(console.width, 140)
-    console.print(table)
+    if rows:
+        console().print(table(rows, "incarnation host pid ended_by task jobs held action"))
+    else:
+        click.echo("Nothing to recover.")
 
 
 def _apply(salvage: "Salvage", groups: "list[Leftover]") -> Counter[str]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    console = Console(stderr=True)
+    stderr = Console(stderr=True)
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+    with Progress(*columns, console=stderr, disable=not stderr.is_terminal) as progress:
         bar = progress.add_task("Recovering", total=sum(len(group.job_ids) for group in groups))
         return salvage.apply(groups, lambda jobs: progress.advance(bar, jobs))
 
