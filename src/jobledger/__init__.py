@@ -55,7 +55,7 @@ else:
         "RunReplaced SchemaError",
     }
     _HOMES = {name: home for home, names in _NAMES.items() for name in names.split()}
-    __all__ = sorted(_HOMES)
+    __all__ = list(_HOMES)
 
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
