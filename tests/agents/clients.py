@@ -38,9 +38,10 @@ class Program:
 
 
 class Server(Program):
-    def __init__(self, url, schema, arguments=("jobledger", "serve", SERVED), cwd=ROOT):
+    def __init__(self, url, schema, arguments=("jobledger", "serve", SERVED), cwd=ROOT, **env):
         self.port = free_port()
-        super().__init__([sys.executable, "-m", *arguments, "--port", self.port], url, schema, cwd)
+        command = [sys.executable, "-m", *arguments, "--port", self.port]
+        super().__init__(command, url, schema, cwd, **env)
         self.root = f"http://127.0.0.1:{self.port}"
         self.api = f"{self.root}/api"
         self.http = client(self.api)

@@ -2,12 +2,12 @@ import asyncio
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
 from urllib.parse import urlsplit
 
 import httpx2
-import pytest
+import psycopg
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -19,6 +19,7 @@ from tests.waiting import wait_until
 
 LEASE = timedelta(seconds=SHORT_LEASE)
 DASHBOARD = ("jobledger", "serve")
+LONE = (*DASHBOARD, "tests.agents.lone:ledger")
 
 
 def incarnation(sql, agent):
@@ -47,56 +48,74 @@ def test_a_long_poll_keeps_the_lease_only_of_an_agent_that_holds_nothing(api):
         assert waiting.result() == idle.beat() == []
 
 
-@contextmanager
-def killed(server):
-    server.kill()
-    yield
-    server.start()
+def test_an_agent_is_told_a_pace_that_holds_for_whatever_it_claims(api):
+    opened = ok(api.http.post("/incarnations"))
+    path = f"/incarnations/{opened['id']}"
+    assert opened["lease"] == ok(api.http.post(f"{path}/heartbeat"))["lease"] == SHORT_LEASE
+    assert api.sql("select lease from incarnations where id = %s", opened["id"])[0].lease > LEASE
+    assert ok(api.http.post(f"{path}/claim", json={"tasks": ["work"]}))["lease"] == 600
+    assert ok(api.http.post(f"{path}/heartbeat"))["lease"] == 600
 
 
-@contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
-    yield
-    server.process.send_signal(signal.SIGCONT)
+def test_a_heartbeat_is_answered_only_once_it_has_renewed(api, postgres_url):
+    run, other = api.running(), api.agent()
+    schema = api.env["JOBLEDGER_SCHEMA"]
+    # A claim of the agent's own takes the same lock.
+    lock = f"select from {schema}.incarnation where id = %s for no key update"
+    with psycopg.connect(postgres_url) as locker, ThreadPoolExecutor() as pool:
+        locker.execute(lock, [run.agent.id])
+        assert problem(run.agent.post("heartbeat", runs=[1])) == (503, "unavailable")
+        beating = pool.submit(run.agent.post, "heartbeat", runs=[1])
+        assert other.beat() == other.beat() == []
+        ((locked_until,),) = api.sql("select now()")
+        locker.rollback()
+        # A slow test may have used up the server's patience.
+        if beating.result().status_code == 503:
+            run.agent.beat(run)
+    assert incarnation(api.sql, run.agent).renewed_at > locked_until
 
 
-@pytest.mark.parametrize("away", [killed, frozen])
-def test_a_lease_is_judged_only_after_a_server_was_there_for_all_of_it(server, ledger, sql, away):
-    # Neither a relay nor a server without the agent's tasks could have heard it.
-    with ledger.relay(), Server(server.env["JOBLEDGER_URL"], ledger.schema, DASHBOARD):
-        run = server.running("brief")
-        with away(server):
-            wait_until(lambda: incarnation(sql, run.agent).silence > LEASE * 1.2)
-            ((back,),) = sql("select now()")
-        assert wait_until(lambda: incarnation(sql, run.agent).ended_at) >= back + LEASE
+def test_a_lease_is_judged_only_after_a_server_was_there_for_all_of_it(postgres_url, ledger, sql):
+    """Four servers, each with a task of its own, are away at once, each in its own way."""
 
+    def serve(task, url=postgres_url):
+        return stack.enter_context(Server(url, ledger.schema, LONE, TASK=task))
 
-def test_an_outage_of_the_database_is_not_held_against_an_agent(postgres_url, schema, sql):
-    with (
-        Proxy(urlsplit(postgres_url).port) as proxy,
-        Server(proxy.reroute(postgres_url), schema) as server,
-    ):
-        run = server.running("brief")
+    def state(task):
+        return incarnation(sql, agents[task])
+
+    with ExitStack() as stack:
+        # Neither a relay nor a server without the agent's tasks could have heard it.
+        stack.enter_context(ledger.relay())
+        stack.enter_context(Server(postgres_url, ledger.schema, DASHBOARD))
+        proxy = stack.enter_context(Proxy(urlsplit(postgres_url).port))
+        killed, frozen, closing = serve("killed"), serve("frozen"), serve("closing")
+        cut_off = serve("cut_off", proxy.reroute(postgres_url))
+
+        agents = {"killed": killed.running("killed").agent}
+        killed.kill()
+        agents["frozen"] = frozen.running("frozen").agent
+        frozen.process.send_signal(signal.SIGSTOP)
+        agents["cut_off"] = cut_off.running("cut_off").agent
         proxy.stall()
-        wait_until(lambda: incarnation(sql, run.agent).silence > LEASE * 1.2)
-        ((back,),) = sql("select now()")
-        proxy.cut()
-        proxy.heal()
-        assert wait_until(lambda: incarnation(sql, run.agent).ended_at) >= back + LEASE
-
-
-def test_a_server_that_has_closed_its_port_judges_no_one(server, sql):
-    run = server.running("brief")
-    with socket.create_connection(("127.0.0.1", server.port)) as slow:
-        # An unfinished request keeps the process going after its signal.
+        # An unfinished request keeps a process going after its signal has closed its port.
+        slow = stack.enter_context(socket.create_connection(("127.0.0.1", closing.port)))
         head = f"POST /api/jobs HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {TOKEN}"
         slow.sendall(f"{head}\r\ncontent-length: 9\r\n\r\n".encode())
-        run.agent.beat(run)
-        wait_until(lambda: incarnation(sql, run.agent).silence > LEASE / 3)
-        server.process.terminate()
-        server.process.wait(20)
-    assert incarnation(sql, run.agent).ended_at is None
+        agents["closing"] = closing.running("closing").agent
+        closing.process.terminate()
+
+        wait_until(lambda: all(state(task).silence > LEASE * 1.2 for task in agents))
+        ((back,),) = sql("select now()")
+        frozen.process.send_signal(signal.SIGCONT)
+        proxy.cut()
+        proxy.heal()
+        killed.start()
+        returned = ("killed", "frozen", "cut_off")
+        wait_until(lambda: all(state(task).ended_at for task in returned))
+        assert [task for task in returned if state(task).ended_at < back + LEASE] == []
+        closing.process.wait(20)
+        assert state("closing").ended_at is None
 
 
 def test_an_agent_carries_on_at_another_server(server, postgres_url, schema):

@@ -36,6 +36,35 @@ def test_values_come_back_as_they_went_in(api):
     assert (session(api, run).delivery, session(api, run).lifecycle) == ("accepted", "exited")
 
 
+def test_null_and_empty_stand_for_left_out(api):
+    job_id, agent = api.submit(args=None, key=None), api.agent()
+    (run,) = agent.claim(limit=None, wait=None)
+    assert (run.job_id, run.args) == (job_id, {})
+    events = run.event("ready", 1, id=None, body={}), run.event("turn_started", 2, body=None)
+    assert run.send(*events) == ["applied", "applied"]
+    assert run.finish(result=None, error="x", fatal=None, retry_after=None)["state"] == "pending"
+
+
+def test_a_heartbeat_may_name_runs_as_the_claim_did(api):
+    job_id, agent = api.submit(), api.agent()
+    (claimed,) = ok(agent.post("claim", tasks=["work"]))["runs"]
+    for runs, stop in (([claimed], []), ([{"sequence": 1}, {"sequence": 9}], [9])):
+        assert ok(agent.post("heartbeat", runs=runs))["stop"] == stop
+        assert api.sql("select mismatches from sessions where job_id = %s", job_id) == [(0,)]
+
+
+def test_a_cancel_that_races_a_finish_tells_the_truth(api):
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(15):
+            run = api.running()
+            reporting = pool.submit(run.report, "ready", "turn_started")
+            cancelling = pool.submit(api.http.post, f"/jobs/{run.job_id}/cancel")
+            state = run.finish(result=1)["state"]
+            reporting.result()
+            told = ok(cancelling.result())["answer"], state, api.job(run.job_id)["result"]
+            assert told in [("stopping", "cancelled", None), ("already_settled", "done", 1)]
+
+
 def test_submit_follows_event_ids_and_keys(api):
     request = {"task": "work", "args": {"n": 1}, "event_id": "once", "key": "taken"}
     first = ok(api.http.post("/jobs", json=request))

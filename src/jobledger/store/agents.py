@@ -64,6 +64,7 @@ class Heard(NamedTuple):
 
     lease: float | None = None
     ended_by: str | None = None
+    renewed: bool = False
     runs: Sequence[tuple[int, int, bool, int]] = ()
 
 
@@ -104,9 +105,11 @@ def claim_for_agent(
     return living_lease(incarnation, Heard(lease, ended_by)), [AgentClaim(*r) for r in runs or ()]
 
 
-def hear_agents(beating: Collection[str], waiting: Collection[str]) -> Operation[dict[str, Heard]]:
-    rows = yield call("hear_agents", array(beating), array(waiting))
-    return {id_: Heard(lease, ended_by, runs or ()) for id_, lease, ended_by, runs in rows}
+def hear_agents(
+    beating: Collection[str], waiting: Collection[str], shortest_lease: float
+) -> Operation[dict[str, Heard]]:
+    rows = yield call("hear_agents", array(beating), array(waiting), shortest_lease)
+    return {row[0]: Heard(row[1], row[2], row[3], row[4] or ()) for row in rows}
 
 
 def tell_runs(incarnation: str, inputs: Mapping[tuple[int, int], Input]) -> Operation[None]:

@@ -53,10 +53,14 @@ begin
 end $$;
 
 -- Renews the leases of `beating`, and of those in `waiting` that hold no run: an open long-poll
--- shows too little life to keep a run. Lists each one's runs, and writes no session.
-create or replace function hear_agents(beating uuid[], waiting uuid[])
-returns table (id text, lease float8, ended_by text, runs json) language plpgsql @entry as $$
+-- shows too little life to keep a run. Lists each one's runs, and writes no session. A row that
+-- someone has locked is not renewed. An agent that has not claimed yet is told `shortest_lease`.
+create or replace function hear_agents(beating uuid[], waiting uuid[], shortest_lease float8)
+returns table (id text, lease float8, ended_by text, renewed boolean, runs json)
+language plpgsql @entry as $$
 #variable_conflict use_column
+declare
+    began timestamptz := clock_timestamp();
 begin
     update incarnation set renewed_at = clock_timestamp() where ctid = any(array(
         select i.ctid
@@ -69,11 +73,13 @@ begin
             select ctid from incarnation where id = heard.id and kind = 'agent' and ended_at is null
             for no key update skip locked) i));
     return query
-    select heard.id::text, date_part('epoch', i.lease), i.ended_by, (
+    select heard.id::text, case when i.tasks = '{}' then shortest_lease else date_part('epoch', i.lease) end,
+        i.ended_by, i.renewed_at >= began, (
         select json_agg(json_build_array(sequence, job_id, stop is not null, mismatches))
         from session where external and incarnation = heard.id)
     from (select distinct unnest(beating || waiting)) as heard (id), lateral (
-        select lease, ended_by from incarnation where id = heard.id and kind = 'agent' offset 0) i;
+        select lease, tasks, ended_by, renewed_at from incarnation
+        where id = heard.id and kind = 'agent' offset 0) i;
 end $$;
 
 -- Ends the agents that were silent for a whole lease in which this server could have heard them.

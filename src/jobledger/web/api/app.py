@@ -22,6 +22,7 @@ from jobledger.values import explain
 from jobledger.web.api.openapi import PATH_PARAMETERS, PUBLISHED, json_schema, openapi
 from jobledger.web.api.routes import ENDPOINTS, Call, Endpoint
 from jobledger.web.api.service import Service
+from jobledger.web.api.shapes import Shape
 from jobledger.web.tokens import check_token, has_bearer
 
 log = logging.getLogger("jobledger.api")
@@ -90,15 +91,10 @@ class Api:
         try:
             arguments = {name: _parse(name, request.path_params[name]) for name in endpoint.names}
             if endpoint.takes:
-                body = await self._read(request)
-                arguments["body"] = endpoint.takes.model_validate_json(body or b"{}")
+                arguments["body"] = _validate(endpoint.takes, await self._read(request))
             reply = await endpoint.handle(Call(await self._started(), request), **arguments)
         except _Refusal as refusal:
             return _problem(*refusal.args)
-        except ValidationError as error:
-            if error.errors(include_input=False)[0]["type"] == "json_invalid":
-                return _problem(400, "malformed_json", explain(error).removeprefix("value: "))
-            return _problem(422, "invalid_request", explain(error))
         except ClientDisconnect:
             return _problem(400, "malformed_json", "the body was cut off")
         except errors.LedgerError as error:
@@ -153,6 +149,17 @@ def _parse(name: str, text: str) -> Any:
         value = PATH_PARAMETERS[name].validate_python(text)
         return value if isinstance(value, int) else str(value)
     raise errors.JobNotFound(f"the path holds no valid {name}")
+
+
+def _validate(shape: type[Shape], body: bytearray) -> Shape:
+    try:
+        return shape.model_validate_json(body or b"{}")
+    except ValidationError as error:
+        cause = explain(error).removeprefix("value: ").replace("Value error, ", "")
+        if error.errors(include_input=False)[0]["type"] == "json_invalid":
+            raise _Refusal(400, "malformed_json", cause) from None
+        fix = f"the body is an object that takes {', '.join(shape.model_fields)}; see openapi.json"
+        raise _Refusal(422, "invalid_request", f"{cause[:1500]}; {fix}") from None
 
 
 async def _describe(request: Request) -> Response:

@@ -14,6 +14,7 @@ from jobledger.store.query import call, rows_of
 DEFAULT_LEASE = 15.0
 # The least time between two statements that renew, so that a busy server gathers more in each.
 GATHER = 0.01
+LOCK_PATIENCE = 1.0
 
 
 class _Round(NamedTuple):
@@ -45,6 +46,11 @@ class Leases:
         self._renewing.close()
         self._judging.close()
 
+    @property
+    def declared(self) -> list[float]:
+        """The leases that a claim can bring."""
+        return [spec.lease for spec in self._catalog.external.values()] or [DEFAULT_LEASE]
+
     async def beat(self, incarnation: str, held: Collection[int] | None) -> tuple[list[int], float]:
         """Renew and reconcile. Gives the runs to stop, and the lease."""
         joined = self._round
@@ -54,6 +60,8 @@ class Leases:
             joined.beating[incarnation] = {*held, *(listed or ())}
         heard = await self._hear(incarnation)
         lease = agents.living_lease(incarnation, heard)
+        if not heard.renewed:
+            await self._insist(incarnation)
         if (listed := joined.beating.pop(incarnation, None)) is not None:
             findings: dict[tuple[int, int], Input] = {
                 (job_id, sequence): Command.AGREE if sequence in listed else Command.DISAGREE
@@ -68,7 +76,22 @@ class Leases:
     async def keep_if_idle(self, incarnation: str) -> None:
         """Renew the lease of an agent that waits in a claim and holds no run."""
         self._round.waiting.add(incarnation)
-        agents.living_lease(incarnation, await self._hear(incarnation))
+        heard = await self._hear(incarnation)
+        agents.living_lease(incarnation, heard)
+        if not heard.renewed and not heard.runs:
+            await self._insist(incarnation)
+
+    async def _insist(self, incarnation: str) -> None:
+        """A round skips an agent whose row is locked, as it is during each of its own claims."""
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + LOCK_PATIENCE
+        while clock() < deadline:
+            self._round.beating.setdefault(incarnation, None)
+            heard = await self._hear(incarnation)
+            agents.living_lease(incarnation, heard)
+            if heard.renewed:
+                return
+        raise DatabaseUnavailable("the agent's row is locked; try again")
 
     async def _hear(self, incarnation: str) -> agents.Heard:
         joined = self._round
@@ -85,7 +108,8 @@ class Leases:
         this, self._round = self._round, _next_round()
         self._renewing_since = self._renewing_since or asyncio.get_running_loop().time()
         try:
-            found = await self._renewing.run(agents.hear_agents(this.beating, this.waiting))
+            hearing = agents.hear_agents(this.beating, this.waiting, min(self.declared))
+            found = await self._renewing.run(hearing)
             this.heard.update(dict.fromkeys([*this.beating, *this.waiting], agents.Heard()) | found)
         except BaseException:
             self._listened = (None, None)
@@ -98,7 +122,7 @@ class Leases:
     async def judge(self) -> None:
         """One look for silent agents. It runs on the loop that takes requests, so whatever keeps
         heartbeats out (a stall, a freeze, an outage) leaves a gap that restarts the count."""
-        shortest = min([DEFAULT_LEASE, *(spec.lease for spec in self._catalog.external.values())])
+        shortest = min(DEFAULT_LEASE, *self.declared)
         tick, slack = min(shortest / 6, 0.5), min(shortest / 3, 2.0)
         await asyncio.sleep(tick)
         now = asyncio.get_running_loop().time()

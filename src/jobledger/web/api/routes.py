@@ -63,11 +63,12 @@ def _endpoint(
 async def submit_job(on: Call, body: shapes.Submission) -> Any:
     """Submit a job of any task that the server's ledger declares."""
     catalog, options = on.service.catalog, body.model_dump(exclude_none=True, exclude={"args"})
+    args = body.args or {}
     if spec := catalog.tasks.get(task := options.pop("task")):
-        spec.signature.arguments.decode(catalog.any_json.encode(body.args))
+        spec.signature.arguments.decode(catalog.any_json.encode(args))
     elif task not in catalog.external:
         raise InvalidRequest(f"there is no task {task!r}; declare it on the ledger that is served")
-    job = await on.service.ledger.ref(task).using(tx=None, **options).asubmit(**body.args)
+    job = await on.service.ledger.ref(task).using(tx=None, **options).asubmit(**args)
     on.service.claims.prompt()
     return {"id": job.id, "duplicate": job.duplicate}
 
@@ -95,11 +96,12 @@ async def stream_job(on: Call, job_id: int) -> Response:
 @_endpoint("POST /incarnations", shapes.Arrival, shapes.Incarnation)
 async def open_incarnation(on: Call, body: shapes.Arrival) -> Any:
     """Begin one life of an agent."""
-    id_ = str(uuid.uuid4())
-    lease = max([DEFAULT_LEASE, *(spec.lease for spec in on.service.catalog.external.values())])
+    id_, leases = str(uuid.uuid4()), on.service.leases.declared
+    # Its tasks are not known yet. It gets the longest lease, and paces itself for the shortest.
+    lease = max(DEFAULT_LEASE, *leases)
     opening = call("open_incarnation", id_, "agent", body.host, body.pid, "{}", None, lease)
     await on.service.database.arun(rows_of(opening))
-    return {"id": id_, "lease": lease}
+    return {"id": id_, "lease": min(leases)}
 
 
 @_endpoint(f"DELETE {_AGENT}", None, shapes.Answer)
@@ -115,12 +117,12 @@ async def end_incarnation(on: Call, incarnation: str) -> Any:
 async def claim_runs(on: Call, incarnation: str, body: shapes.Claim) -> Response:
     """Claim ready jobs, or wait for some. Renews the lease."""
     claims, ledger_id = on.service.claims, on.service.database.ledger_id
-    poll = Poll(incarnation, claims.specs(body.tasks), body.limit)
+    poll = Poll(incarnation, claims.specs(body.tasks), body.limit or 1)
     # The body has been read, so the next message says that the client has gone.
     leaving = asyncio.ensure_future(on.request.receive())
     leaving.add_done_callback(lambda _: poll.abandon())
     try:
-        taken = await claims.claim(poll, body.wait)
+        taken = await claims.claim(poll, body.wait or 0)
     finally:
         leaving.cancel()
     runs = []
@@ -168,7 +170,7 @@ async def finish_run(on: Call, incarnation: str, sequence: int, body: shapes.Fin
     if body.error is None:
         ended, note = Ended(Outcome.DONE), on.service.catalog.any_json.encode(body.result)
     else:
-        ended = Ended(Outcome.FATAL if body.fatal else Outcome.FAILED, body.retry_after)
+        ended = Ended(Outcome.FATAL if body.fatal else Outcome.FAILED, body.retry_after or 0)
         note = printable(body.error)
     finished = await on.service.database.arun(agents.finish_run(incarnation, sequence, ended, note))
     on.service.announce_jobs()

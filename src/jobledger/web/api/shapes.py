@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AwareDatetime, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from jobledger.checks import MAX_COUNT, MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_SECONDS
 from jobledger.core import lifecycle as core
@@ -37,7 +37,7 @@ class Problem(Shape):
 
 class Submission(Shape):
     task: Name
-    args: dict[str, Any] = {}
+    args: dict[str, Any] | None = None
     key: Key | None = None
     on_busy: OnBusy | None = None
     event_id: Key | None = None
@@ -91,13 +91,13 @@ class Arrival(Shape):
 class Incarnation(Shape):
     id: str
     lease: float
-    """Seconds. A claim sets it to the shortest lease of the tasks that the agent has asked for."""
+    """Seconds: the shortest of any task. A claim narrows that to the tasks asked for."""
 
 
 class Claim(Shape):
     tasks: Annotated[list[Name], Field(min_length=1, max_length=MOST_PER_REQUEST)]
-    limit: Annotated[int, Field(ge=1, le=MOST_PER_REQUEST)] = 1
-    wait: Annotated[float, Field(ge=0, le=LONGEST_WAIT)] = 0
+    limit: Annotated[int, Field(ge=1, le=MOST_PER_REQUEST)] | None = 1
+    wait: Annotated[float, Field(ge=0, le=LONGEST_WAIT)] | None = 0
     """How many seconds to wait for a first job."""
 
 
@@ -121,8 +121,20 @@ class Claimed(Shape):
     lease: float
 
 
+def _sequence_of(run: Any) -> Any:
+    """A run may also be named by what its claim gave."""
+    if not isinstance(run, dict):
+        return run
+    if "sequence" not in run or not run.keys() <= Run.model_fields.keys():
+        raise ValueError("pass the run's sequence, and report its phases as events")
+    return run["sequence"]
+
+
+Held = Annotated[Count, BeforeValidator(_sequence_of)]
+
+
 class Heartbeat(Shape):
-    runs: Annotated[list[Count], Field(max_length=MOST_HELD)] | None = None
+    runs: Annotated[list[Held], Field(max_length=MOST_HELD)] | None = None
     """The sequence of every run that the agent holds. Without it, nothing is reconciled."""
 
 
@@ -152,6 +164,10 @@ class Observation(Shape):
         return core.Observation(**dict(self))._replace(host=host)
 
 
+def _unless_empty(body: Any) -> Any:
+    return None if body == {} else body
+
+
 class Event(Shape):
     """One report about a run."""
 
@@ -159,7 +175,7 @@ class Event(Shape):
     kind: core.EventKind
     generation: Count
     seq: Count
-    body: Observation | None = None
+    body: Annotated[Observation | None, BeforeValidator(_unless_empty)] = None
     """Read by `heartbeat` alone."""
     old_generation_dead: bool = False
     """Not believed: only an operator can attest a death."""
@@ -202,9 +218,9 @@ class Finish(Shape):
 
     result: Any = None
     error: str | None = None
-    fatal: bool = False
+    fatal: bool | None = False
     """With `error`: fail the job now, whatever attempts are left."""
-    retry_after: Seconds = 0
+    retry_after: Seconds | None = 0
     """With `error`: the least wait before the next attempt."""
 
     @model_validator(mode="after")
