@@ -1,5 +1,6 @@
 """The runs that a relay holds, from their claim until their end is written, and their workers."""
 
+import asyncio
 import os
 from collections.abc import Callable, Iterable
 from time import monotonic
@@ -39,6 +40,7 @@ class Crew:
         # By sequence, which never repeats in one relay.
         self.runs: dict[int, Run] = {}
         self._bytes = 0
+        self.has_taken_on = asyncio.Event()
         self._nursery = Nursery(catalog)
 
     def prepare(self, specs: Iterable[TaskSpec]) -> None:
@@ -70,6 +72,10 @@ class Crew:
     def working(self) -> int:
         return sum(pool.held for pool in self._pools.values())
 
+    @property
+    def has_waiting(self) -> bool:
+        return any(pool.waiting for pool in self._pools.values())
+
     def byte_room(self) -> int:
         if len(self.runs) - self.working > MOST_UNSETTLED:
             return 0
@@ -78,6 +84,7 @@ class Crew:
     def take_on(self, runs: list[Run], pool: Pool, urgent: bool) -> None:
         self.runs.update({run.claim.sequence: run for run in runs})
         self._bytes += sum([len(run.claim.args) for run in runs])
+        self.has_taken_on.set()
         pool.add(runs, urgent)
 
     def let_go(self, runs: Iterable[Run]) -> None:

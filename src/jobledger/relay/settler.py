@@ -17,6 +17,8 @@ MOST_PER_WRITE = 2000
 MOST_NOTE_LENGTH = 8 * 1024 * 1024
 # The time between tries for runs whose rows someone has locked.
 AGAIN_AFTER = 0.02
+# Amid a backlog, ends that nothing waits for are gathered for this long, or up to this many.
+LINGER, WORTH_A_WRITE = 0.01, 250
 
 
 class Settler(Duty):
@@ -30,11 +32,21 @@ class Settler(Duty):
         self._ended: list[Run] = []
         # Runs whose guard missed or whose write went unanswered, and running ones that timed out.
         self._unsure: dict[Run, Input] = {}
-        self._again_at = 0.0
+        self._again_at = self._write_at = 0.0
 
     def add(self, runs: list[Run]) -> None:
+        lingering = bool(self._ended)
         self._ended += runs
+        if len(self._ended) >= WORTH_A_WRITE or not self._may_linger(runs):
+            self._write_at = 0.0
+        elif lingering:
+            return
         self.wake()
+
+    def _may_linger(self, runs: list[Run]) -> bool:
+        return self.crew.has_waiting and not any(
+            run.claim.key is not None or run.spec.rules.limited for run in runs
+        )
 
     def time_out(self, run: Run) -> None:
         self._unsure.setdefault(run, Command.TIME_OUT)
@@ -46,7 +58,10 @@ class Settler(Duty):
         self.wake()
 
     async def _turn(self) -> float | None:
+        if self._ended and not self._unsure and (wait := self._write_at - monotonic()) > 0:
+            return wait
         ended, self._ended = self._ended, []
+        self._write_at = monotonic() + LINGER
         groups: defaultdict[Any, list[Run]] = defaultdict(list)
         for run in ended:
             claim = run.claim
@@ -65,7 +80,7 @@ class Settler(Duty):
         if self._unsure and monotonic() >= self._again_at:
             await self._decide_again()
             self._again_at = monotonic() + AGAIN_AFTER if self._unsure else 0.0
-        return AGAIN_AFTER if self._unsure else None
+        return 0 if self._ended else AGAIN_AFTER if self._unsure else None
 
     async def _write(self, runs: list[Run]) -> None:
         given, now = runs[0].ended, runs[0].situation

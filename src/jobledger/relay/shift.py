@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from jobledger.errors import LedgerError
@@ -64,12 +65,13 @@ class Shift:
         self.crew = Crew(self._catalog, lease, settings.concurrency, self._on_finished)
         self._settler.crew = self.crew
         self._outbox = Chores(lease, rota.outbox_chores(), {}, self._on_progress)
-        self._recovery = Chores(
-            lease,
-            {"recover": self._recover, "connections": lambda: self._watch.mind_connections()},
-            {"connections": 1},
-            self._on_progress,
-        )
+        # Two, since one connection recovers more slowly than two drain.
+        first, second = ({"recover": partial(self._recover, half)} for half in (0, 1))
+        minding = {**first, "connections": lambda: self._watch.mind_connections()}
+        self._recovery = [
+            Chores(lease, minding, {"connections": 1}, self._on_progress),
+            Chores(lease, second, {}, self._on_progress),
+        ]
         upkeep = Chores(lease, *rota.upkeep_chores(self._catalog, settings.kind), self._on_progress)
         self._claimer = Claimer(lease, self.crew, self._tasks, settings.queues, self._on_chores)
         loop = asyncio.get_running_loop()
@@ -80,7 +82,7 @@ class Shift:
             await loop.run_in_executor(
                 self._aside,
                 lease.begin,
-                lambda: loop.call_soon_threadsafe(self._recovery.ask, ["recover"]),
+                lambda: loop.call_soon_threadsafe(self._on_dead),
             )
         except BaseException:
             self._let_go()
@@ -90,7 +92,7 @@ class Shift:
             self._claimer,
             self._settler,
             self._outbox,
-            self._recovery,
+            *self._recovery,
             upkeep,
         ]
         self._serving = [asyncio.create_task(duty.serve()) for duty in self._duties]
@@ -101,8 +103,12 @@ class Shift:
             "queues " + ", ".join(settings.queues) if settings.queues else "every queue",
         )
 
-    def _recover(self) -> Operation[Written]:
-        written = yield from recover_orphans(self.lease.dead)
+    def _on_dead(self) -> None:
+        for chores in self._recovery:
+            chores.ask(["recover"])
+
+    def _recover(self, half: int) -> Operation[Written]:
+        written = yield from recover_orphans(self.lease.dead, half)
         if written.count:
             log.warning("recovered %d runs of dead incarnations", written.count)
         return written

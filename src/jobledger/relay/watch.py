@@ -21,6 +21,9 @@ class Watch:
     async def serve(self) -> None:
         crew, stations = self._crew, self.stations
         while True:
+            if not crew.runs and not stations[1:]:
+                crew.has_taken_on.clear()
+                await crew.has_taken_on.wait()
             await asyncio.sleep(TICK)
             for run in crew.take_overdue():
                 if run.stop in (None, Stop.LEAVING) and not run.closed:

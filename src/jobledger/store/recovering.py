@@ -36,11 +36,11 @@ def end_stray_backends() -> Operation[None]:
             yield call("end_backends", ended, None)
 
 
-def recover_orphans(dead: list[str]) -> Operation[Written]:
-    """Safe to repeat, and beside other relays that do the same."""
+def recover_orphans(dead: list[str], half: int) -> Operation[Written]:
+    """Half 0 or 1 of them. Safe to repeat, and beside other relays that do the same."""
     yield call("end_backends", dead, None)
     written, after = Written(), 0
-    while orphans := [job_id for (job_id,) in (yield call("find_orphans", after, PAGE))]:
+    while orphans := (yield call("find_orphans", half, after, PAGE))[0][0]:
         written.add((yield from decide(orphans, crash_if_orphaned)))
         after = orphans[-1]
     yield call("clear_incarnations")

@@ -123,8 +123,9 @@ class RunTransaction:
                 )
 
             def execute(query: Query) -> Rows:
-                sql = in_schema(query.sql, self._schema)
-                return connection.exec_driver_sql(sql, query.params).fetchall()
+                cursor = connection.connection.cursor()
+                cursor.execute(in_schema(query.sql, self._schema), query.params)
+                return cursor.fetchall()
 
             result = drive(fence, execute)
             self._driver.fenced = True

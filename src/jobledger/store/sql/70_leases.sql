@@ -94,13 +94,16 @@ begin
     return query select i.id::text, i.ended_by, i.tasks from incarnation i where i.id = any(ids);
 end $$;
 
-create or replace function find_orphans(after bigint, most integer) returns setof bigint
+-- The next orphans in one half of the job IDs, so that two connections can share the work.
+create or replace function find_orphans(half integer, after bigint, most integer) returns bigint[]
 language plpgsql @entry as $$
 declare
     dead uuid[] := array(select id from incarnation where not cleared and ended_at is not null);
 begin
-    return query select job_id from session where job_id > after and incarnation = any(dead)
-    order by job_id limit most;
+    return array(
+        select job_id from session
+        where job_id > after and job_id / 1024 % 2 = half and incarnation = any(dead)
+        order by job_id limit most);
 end $$;
 
 -- Closes the books of ended incarnations that have no run left. Returns whether all are closed.
