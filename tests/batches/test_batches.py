@@ -291,3 +291,14 @@ def test_an_async_source_in_a_callers_transaction(ledger, postgres_url, square, 
         return await batch.acancel()
 
     assert asyncio.run(fill()) == 10
+
+
+def test_the_order_of_a_set_makes_no_new_request(ledger):
+    @ledger.task
+    def tag(ids: set[int]):
+        pass
+
+    # These collide in a small set, which then keeps the order of insertion.
+    one, other = set([0, 8]), set([8, 0])  # noqa: C405
+    assert list(one) != list(other)
+    assert [ledger.batch("b").add([tag.request(ids)]) for ids in (one, other)] == [1, 0]

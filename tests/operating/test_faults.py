@@ -4,6 +4,8 @@ import psycopg
 import pytest
 
 from jobledger import Fail
+from jobledger.store import tidying
+from tests.waiting import wait_until
 
 
 @pytest.fixture
@@ -72,6 +74,32 @@ def test_exhausted_delivery(ledger, sql, mend, drain, key):
     assert (tries, kinds(sql)) == ([1, 1], [])
 
 
+def test_exhausted_delivery_outlasts_age_and_other_failures(ledger, sql, run, mend, broken, drain):
+    ledger.subscribe("billing", "a", broken)
+    ledger.publish("a", {"value": "down"})
+    drain()
+    run(tidying.tidy())
+    sql("update outcome set settled_at = settled_at - interval '1 year'")
+    sql("""insert into outcome (job_id, settled_at, state)
+        select -n, now(), 'failed' from generate_series(1, 1001) n""")
+    for _ in range(2):
+        assert kinds(sql) == ["exhausted_delivery"]
+        fault = mend("exhausted_delivery")
+        assert "exhausted_delivery" not in kinds(sql)
+        drain()
+        run(tidying.tidy())
+    sql("select retry(%s), cancel(%s)", fault.job_id, fault.job_id)
+    assert kinds(sql) == sql("table dead_letter") == []
+
+
+def test_external_task_needs_an_agent(ledger, sql, stranger):
+    stranger("t", kind="server", external=True)
+    ledger.ref("t").submit()
+    assert kinds(sql) == ["unserved_task"]
+    stranger("t", kind="agent", external=True)
+    assert kinds(sql) == []
+
+
 def test_run_that_will_not_stop(sql, mend, echo, drain, stranger, claim):
     job = echo.submit()
     claim(stranger("echo", stop_grace=600), "echo")
@@ -118,3 +146,25 @@ def test_faulty_agent(ledger, sql, mend, echo, drain, stranger, claim, kind, ses
     drain()
     assert sql("select outcome from runs") == [("crashed",)]
     assert kind not in kinds(sql)
+
+
+@pytest.mark.parametrize(("end", "expected"), [("rollback", [3, 1, 2]), ("commit", [3, 2])])
+def test_unrouted_message_that_was_locked(ledger, sql, connect, drain, end, expected):
+    received = []
+
+    @ledger.task
+    async def receive(n: int):
+        received.append(n)
+
+    locked = ledger.publish("a", {"n": 1}, key="k")
+    drain()
+    operator = connect()
+    operator.execute("select cancel(%s)", [locked.id])
+    ledger.subscribe("s", "a", receive)
+    ledger.publish("a", {"n": 2}, key="k")
+    ledger.publish("a", {"n": 3}, key="other")
+    with ledger.relay():
+        wait_until(lambda: received)
+        getattr(operator, end)()
+        wait_until(lambda: not sql("table outbox") and len(received) == len(expected))
+    assert received == expected

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from jobledger import JobNotFound, current_run
@@ -89,6 +91,38 @@ def test_an_event_id_outlives_its_job_by_thirty_days(sql, run, prune, echo, drai
     assert not submit().duplicate
 
 
+def test_audit_rows_outlive_their_job_by_thirty_days(sql, run, prune, echo):
+    job = echo.submit()
+    job.cancel("a mistake")
+    assert prune() == 1
+    for days, kept in [(29, [("a mistake",)]), (2, [])]:
+        sql("update pruned_events set pruned_at = pruned_at - make_interval(days => %s)", days)
+        run(tidying.tidy())
+        assert sql("select why from audit where job_id = %s", job.id) == kept
+
+
+def test_pending_work_needs_nothing_that_is_pruned(ledger, sql, prune, echo, drain):
+    ledger.subscribe("s", "a", echo)
+    sql("select pause('default')")
+    message = ledger.publish("a", {"value": "payload"})
+    coalescing = echo.using(key="k", on_busy="coalesce")
+    ahead = echo.using(key="k").submit()
+    follower, leader = coalescing.submit("old"), coalescing.submit("new")
+    drain()
+    assert follower.snapshot().waiting_on == f"merged into job {leader.id}"
+    assert prune() == 1
+    assert message.id not in ids(sql) and ahead.id in ids(sql)
+    sql("select resume('default')")
+    drain()
+    assert sql("select state from jobs where task = 'deliver:s' and args::text ~ 'payload'") == [
+        ("done",)
+    ]
+    sql("update outcome set settled_at = now() - interval '2 h' where job_id = %s", leader.id)
+    sql("update job set accepted_at = now() - interval '3 h'")
+    assert prune(3600) == 1
+    assert follower.result(0) == "new"
+
+
 def test_members_wait_for_their_final_job(ledger, sql, prune, echo, drain):
     batch = ledger.batch("b")
     batch.add([echo.request(str(n)) for n in range(7)])
@@ -98,11 +132,48 @@ def test_members_wait_for_their_final_job(ledger, sql, prune, echo, drain):
     wait_until(lambda: drain() or sql("select final_job_id from batches")[0].final_job_id)
     assert prune() == 0
     sql("select cancel(final_job_id) from batches")
-    assert prune() == 8
+    # It may yet be retried, and would read no members.
+    assert prune(states=["done"]) == 0
+    assert prune(states=["cancelled"]) == 1
+    assert prune() == 7
     assert batch.add([echo.request("0")]) == 0
     sql("update batch set finished_at = finished_at - interval '31 days'")
     prune()
     assert sql("table batch") == sql("select 1 from batch_request") == []
+
+
+def test_a_pruned_batch_does_not_pass_for_a_whole_one(ledger, prune, echo, broken, drain):
+    batch = ledger.batch("b")
+    batch.add([echo.request(), broken.request()])
+    batch.seal()
+    drain()
+    assert len(list(batch.outcomes())) == 2
+    assert prune(states=["done"]) == 1
+    members = batch.outcomes()
+    assert next(members).state == "failed"
+    with pytest.raises(JobNotFound, match="pruned"):
+        next(members)
+
+
+def test_a_stream_pruned_under_its_reader_does_not_just_end(ledger, sql, connect, drain):
+    @ledger.task
+    def talk():
+        current_run().emit("chunk")
+
+    job = talk.submit()
+    drain()
+    pruner = connect()
+    pruner.execute("lock table chunk")
+    pruner.execute("select erase_jobs(array[%s]::bigint[])", [job.id])
+    with ThreadPoolExecutor(1) as reader:
+        chunks = reader.submit(list, job.stream())
+        try:
+            blocked = "select 1 from pg_locks where relation = 'chunk'::regclass and not granted"
+            wait_until(lambda: sql(blocked))
+        finally:
+            pruner.commit()
+        with pytest.raises(JobNotFound):
+            chunks.result()
 
 
 def test_a_job_that_is_being_retried_is_skipped(sql, connect, prune, broken, drain):

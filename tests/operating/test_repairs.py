@@ -4,7 +4,7 @@ import psycopg
 import pytest
 
 from jobledger import Fail
-from jobledger.store import inspecting
+from jobledger.store import admitting, inspecting
 
 
 @pytest.fixture
@@ -93,3 +93,20 @@ def test_bulk_retry_keeps_the_order_of_a_key(ledger, run, drain):
     assert answers == {"retried": 6, "not_found": 1}
     drain()
     assert seen == list(range(6))
+
+
+def test_an_old_snapshot_strands_no_merged_job(sql, connect, run, echo):
+    coalescing = echo.using(key="k", on_busy="coalesce")
+    follower, leader = coalescing.submit(), coalescing.submit()
+    operator = connect()
+    operator.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    operator.execute("table jobs")
+    sql("insert into owner (key, job_id) values ('k', 0)")
+    run(admitting.decide_contests())
+    assert follower.snapshot().waiting_on == f"merged into job {leader.id}"
+    with pytest.raises(psycopg.errors.SerializationFailure):
+        operator.execute("select cancel(%s)", [leader.id])
+    operator.rollback()
+    operator.execute("select cancel(%s)", [leader.id])
+    operator.commit()
+    assert follower.snapshot().state == "cancelled"

@@ -3,7 +3,7 @@ import pytest
 from psycopg.errors import InsufficientPrivilege
 from sqlalchemy import make_url
 
-from jobledger import Ledger, LedgerError, current_run
+from jobledger import JobCancelled, Ledger, LedgerError, current_run
 
 SECRET = "hunter2"
 
@@ -79,6 +79,42 @@ def test_submitter(role, schema, sql):
             refused()
     theirs.close()
     assert sql("select count(*) from jobs") == [(6,)]
+
+
+def test_nothing_with_the_owners_rights_is_open_to_everyone(sql):
+    entries = sql("""select proname, proconfig, has_function_privilege('public', oid, 'execute'),
+            'anyelement'::regtype = any(proargtypes) as casts
+        from pg_proc where pronamespace = current_schema()::regnamespace and prosecdef""")
+    assert {"submit", "publish", "cancel"} <= {entry.proname for entry in entries}
+    for name, settings, is_open, casts in entries:
+        assert not is_open and not casts, name
+        assert any(s.startswith("search_path=") and s.endswith("pg_temp") for s in settings), name
+
+
+def test_follower_waits_and_cancels_but_repairs_nothing(role, schema, echo, drain):
+    role("submit")
+    url = role("follow")
+    theirs = Ledger(url, schema)
+    ref = theirs.ref("echo")
+    job, unwanted = ref.submit(value="hello"), ref.submit()
+    batch, dropped = theirs.batch("b"), theirs.batch("dropped")
+    batch.add([ref.request(value="member")])
+    batch.seal()
+    dropped.add([ref.request()])
+    assert job.snapshot().waiting_on.startswith("unserved")
+    assert (unwanted.cancel(), dropped.cancel()) == ("cancelled", 1)
+    drain()
+    assert (job.result(0), job.snapshot().result, list(job.stream())) == ("hello", "hello", [])
+    assert (batch.wait(0).done, [m.result for m in batch.outcomes()]) == (1, ["member"])
+    with pytest.raises(JobCancelled):
+        unwanted.result(0)
+    for refused in (unwanted.retry, theirs.queue("default").pause):
+        with pytest.raises(LedgerError, match="permission denied"):
+            refused()
+    theirs.close()
+    with connect_as(url, schema) as connection:
+        repairs = {"repair_jobs", "declare_dead", "release_key", "set_retention", "prune_jobs"}
+        assert not callable_entries(connection) & repairs
 
 
 def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):

@@ -24,6 +24,7 @@ def outbox_chores() -> dict[str, Chore]:
     """By the kind of signal that calls for each."""
     return {
         "message": admitting.route_messages,
+        "reroute": admitting.route_messages,
         "wake": admitting.decide_contests,
         "join": admitting.decide_contests,
         "batch": batching.count_batches,

@@ -48,6 +48,18 @@ begin
     ), false, null);
 end $$;
 
+-- Returns to the router the unrouted messages that were locked when their subscription appeared.
+create or replace function reroute_messages() returns void language plpgsql as $$
+begin
+    update effect set stage = 'message', revision = revision + 1 where ctid = any(array(
+        select e.ctid from signal s, lateral (
+            select ctid from effect where job_id = s.job_id and stage::text = 'unrouted'
+            for update skip locked) e
+        where s.kind = 'reroute'));
+    delete from signal s where kind = 'reroute'
+        and (select stage from effect where job_id = s.job_id) is distinct from 'unrouted';
+end $$;
+
 -- One relay routes at a time, oldest first, so deliveries join their keys in the order of their
 -- messages. Returns how many it took.
 create or replace function route_messages(most integer, most_bytes bigint) returns integer
@@ -61,6 +73,8 @@ declare
 begin
     if not try_lock('router') then
         return 0;
+    elsif exists (select from signal where kind = 'reroute') then
+        perform reroute_messages();
     end if;
     taken := array(
         select job_id from (
@@ -72,6 +86,7 @@ begin
     -- A message that an operator has locked holds back the later ones of its key.
     passed_over := array(
         select job_id from effect where stage = 'message' and job_id < taken[cardinality(taken)]
+        union all select job_id from signal where kind = 'reroute'
         except select unnest(taken));
     if passed_over <> '{}' then
         taken := array(
@@ -141,6 +156,9 @@ begin
         select ctid from effect
         where stage = 'unrouted' and substr(task, 7) ~ any(array(select regex from unnest(wanted)))
         for update skip locked));
+    insert into signal (kind, job_id)
+    select 'reroute', job_id from effect
+    where stage = 'unrouted' and substr(task, 7) ~ any(array(select regex from unnest(wanted)));
 end $$;
 
 -- Forgets a pattern once every live relay that serves the subscription declares another. The one

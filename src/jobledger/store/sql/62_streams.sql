@@ -56,6 +56,11 @@ begin
         select *, sum(size) over (order by position) - size as bytes_before
         from chunk where job_id = job and position > after order by position limit 1000) page
     where bytes_before < 4 * 1024 * 1024;
+    -- Pruned in between, which must not look like the end.
+    if state in ('done', 'failed', 'cancelled') and not exists (select from job j where j.id = read_stream.job)
+    then
+        state := null;
+    end if;
 end $$;
 
 create or replace view progress as

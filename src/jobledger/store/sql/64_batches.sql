@@ -280,6 +280,14 @@ begin
         bytes := bytes + octet_length(args) + coalesce(octet_length(result), octet_length(error), 0);
         exit when bytes > 4 * 1024 * 1024;
     end loop;
+    -- What is left of a batch must not pass for the whole.
+    if not found and exists (
+        select from batch b where b.id = its_id and coalesce(b.finished_at, b.cancelled_at) is not null
+            and b.total > (select count(*) from job j where j.batch_id = its_id))
+    then
+        raise no_data_found using message = format(
+            'members of batch %L have been pruned; its snapshot still has their counts', batch_name);
+    end if;
 end $$;
 
 create or replace view batches as

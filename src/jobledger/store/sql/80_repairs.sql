@@ -18,6 +18,23 @@ begin
     perform announce_repair();
 end $$;
 
+-- Jobs that merge into one of these after the caller's snapshot would wait for its result for ever.
+-- None can once its join signal is spent.
+create or replace function refuse_unseen_merges(job_ids bigint[]) returns void language plpgsql as $$
+declare
+    leader bigint := (
+        select min(e.job_id) from unnest(job_ids) as i (id),
+            lateral (select * from effect where job_id = i.id offset 0) e
+        where e.on_busy = 'coalesce' and exists (
+            select from signal where kind = 'join' and key = e.key and job_id = e.job_id offset 0));
+begin
+    if leader is not null then
+        raise serialization_failure using message = format(
+            'jobs may be merging into job %s unseen by this transaction; repeat it after '
+            'begin isolation level read committed', leader);
+    end if;
+end $$;
+
 -- Gives the command (cancel, retry or fail) to each job that exists, and answers for each.
 create or replace function repair_jobs(command text, job_ids bigint[], who text, why text)
 returns table (job_id bigint, answer text) language plpgsql @entry as $$
@@ -31,12 +48,16 @@ begin
     if command is null or command not in ('cancel', 'retry', 'fail') then
         perform refuse(format('the command must be cancel, retry or fail, not %L', command));
     end if;
+    if command <> 'retry' and current_setting('transaction_isolation') <> 'read committed' then
+        perform refuse_unseen_merges(remaining);
+    end if;
     while remaining <> '{}' loop
         job_ids := remaining;
         remaining := '{}';
         perform from effect where job_id = any(job_ids) order by job_id for update;
         perform from session where job_id = any(job_ids) order by job_id for update;
         perform from outcome where job_id = any(job_ids) and command = 'retry' order by job_id for update;
+        delete from dead_letter where job_id = any(job_ids) and command = 'retry';
         for alike in
             with placed as (
                 select s.*, (select key from job where id = s.job_id) as key, case

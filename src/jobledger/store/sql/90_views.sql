@@ -22,7 +22,7 @@ begin
         select t.key as task, array_agg(distinct queue) as queues
         from incarnation i, jsonb_each(i.tasks) t, unnest(coalesce(i.queues, '{null}')) as queue
         where not i.cleared and i.ended_at is null and i.renewed_at + i.lease > statement_timestamp()
-            and (i.kind = 'agent' or (i.kind = 'server') = (t.value ? 'external'))
+            and (i.kind = 'agent' or i.kind = 'relay' and not t.value ? 'external')
         group by t.key) served);
 end $$;
 
@@ -192,7 +192,8 @@ select case when stage in ('message', 'unrouted') then 'deliver' else 'start' en
     job_id, stage::text, task, queue, key, due_at
 from effect
 union all
-select case when kind = 'batch' then 'report' else kind end, job_id, 'ready', null, null, key, at
+select case kind when 'batch' then 'report' when 'reroute' then 'deliver' else kind end, job_id,
+    'ready', null, null, key, at
 from signal;
 
 comment on view outbox is 'The effects that relays have yet to carry out.';

@@ -26,6 +26,16 @@ select distinct on (task, queue) * from (
 ) heads
 order by task, queue, job_id;
 
+-- The failed deliveries without a key that a row of `tally` counts. They settled at its instant,
+-- so no index of their own is needed, which every settling would pay for.
+create or replace function dead_letters_of(counted tally) returns setof bigint
+language plpgsql stable as $$
+begin
+    return query
+    select o.job_id from outcome o, lateral (select task, key from job where id = o.job_id offset 0) j
+    where o.state = 'failed' and o.settled_at = counted.at and j.task = counted.task and j.key is null;
+end $$;
+
 create or replace function find_faults() returns table (
     kind text, job_id bigint, key text, since timestamptz, detail text, remedy text, action text,
     subject text
@@ -54,7 +64,7 @@ begin
     from owner o, lateral (select task from job where id = o.job_id offset 0) j
     where o.held_at is not null and not starts_with(j.task, 'deliver:') order by o.held_at;
 
-    -- One with a key holds it. One without blocks nothing, and shows while it is a recent failure.
+    -- One with a key holds it. Of those without, the oldest show until they are retried or pruned.
     return query
     select 'exhausted_delivery', d.job_id, j.key::text collate "default", d.at,
         format('Subscription %s gave up on a message. Mend its destination, then retry.',
@@ -63,9 +73,14 @@ begin
     from (
         (select job_id, held_at as at, true as keyed from owner where held_at is not null order by held_at)
         union all
-        (select job_id, settled_at, false from outcome
-            where state = 'failed' and settled_at > statement_timestamp() - interval '1 day'
-            order by settled_at desc limit 1000)
+        select job_id, settled_at, false from (
+            (select job_id from dead_letter l
+                where (select state from outcome where job_id = l.job_id) = 'failed'
+                order by job_id limit 1000)
+            union
+            (select dead_letters_of(t) from tally t
+                where state = 'failed' and starts_with(task, 'deliver:') limit 1000)
+        ) letter, lateral (select settled_at from outcome where job_id = letter.job_id offset 0) o
     ) d, lateral (select task, key from job where id = d.job_id offset 0) j
     where starts_with(j.task, 'deliver:') and d.keyed = (j.key is not null);
 

@@ -29,7 +29,10 @@ begin
     end if;
     with taken as (
         delete from tally where ctid = any(array(select ctid from tally limit most))
-        returning at, coalesce(nullif(queue, ''), 'default') as queue, task, state, jobs
+        returning at, coalesce(nullif(queue, ''), 'default') as queue, task, state, jobs, tally as counted
+    ), remembered as (
+        insert into dead_letter (job_id)
+        select dead_letters_of(counted) from taken where state = 'failed' and starts_with(task, 'deliver:')
     ), for_all_time as (
         insert into total_count as t (queue, task, state, jobs)
         select queue, task, state, sum(jobs) from taken group by queue, task, state

@@ -26,21 +26,24 @@ begin
 end $$;
 
 comment on function set_retention is
-'Has relays prune done, failed or cancelled jobs once they have been settled this long; null keeps them. event_ids is how long an event ID outlives its job.';
+'Has relays prune done, failed or cancelled jobs once they have been settled this long; null keeps them. event_ids is how long an event ID and audit rows outlive their job.';
 
--- A batch needs its members until nothing more can be added and its final job has settled.
+-- A batch needs its members until nothing more can be added and its final job, which may be
+-- retried, is done or pruned.
 create or replace view spent_batch as
 select id, coalesce(finished_at, cancelled_at) as ended_at, final_job_id from batch b
 where (finished_at is not null or cancelled_at is not null and final_heads is null)
-    and not exists (select from effect where job_id = b.final_job_id offset 0)
-    and not exists (select from session where job_id = b.final_job_id offset 0);
+    and not exists (select from standing where job_id = b.final_job_id and state <> 'done' offset 0);
 
 create or replace function erase_jobs(ids bigint[]) returns void language plpgsql as $$
 begin
     with gone as (delete from job where id = any(ids) returning event_id, task)
-    insert into pruned_events (pruned_at, event_ids, tasks)
-    select clock_timestamp(), array_agg(event_id), array_agg(task) from gone
-    where event_id is not null having count(*) > 0;
+    insert into pruned_events (pruned_at, event_ids, tasks, repair_ids)
+    select clock_timestamp(), coalesce(event_ids, '{}'), coalesce(tasks, '{}'), repair_ids
+    from (select array_agg(event_id), array_agg(task) from gone where event_id is not null)
+            as e (event_ids, tasks),
+        (select array(select id from repair where job_id = any(ids))) as r (repair_ids)
+    where event_ids is not null or repair_ids <> '{}';
     delete from outcome where job_id = any(ids);
     delete from past_run where job_id = any(ids);
     delete from checkpoint where job_id = any(ids);
@@ -49,7 +52,7 @@ begin
     delete from agent_run where job_id = any(ids);
     delete from agent_event where job_id = any(ids);
     delete from diagnostic where job_id = any(ids);
-    delete from repair where job_id = any(ids);
+    delete from dead_letter where job_id = any(ids);
 end $$;
 
 -- Looks at the next `most` settled jobs, and prunes those that settled before their state's cutoff.
@@ -129,7 +132,7 @@ begin
     return true;
 end $$;
 
--- Forgets one chunk of event IDs whose window has ended. Returns whether there was one.
+-- Forgets one chunk of event IDs and audit rows whose window has ended. Returns whether there was one.
 create or replace function expire_events() returns boolean language plpgsql @entry as $$
 declare
     oldest pruned_events;
@@ -143,6 +146,7 @@ begin
     delete from event where ctid = any(array(
         select e.ctid from unnest(oldest.event_ids, oldest.tasks) as p (event_id, task), lateral (
             select ctid from event where event_id = p.event_id and task = p.task offset 0) e));
+    delete from repair where id = any(oldest.repair_ids);
     delete from pruned_events where id = oldest.id;
     return true;
 end $$;

@@ -1,6 +1,6 @@
 """What operators look at, and how long history is kept."""
 
-from sqlalchemy import BigInteger, Column, Table, Text
+from sqlalchemy import BigInteger, Column, Index, Table, Text
 from sqlalchemy.dialects.postgresql import ARRAY, INTERVAL
 
 from jobledger.store.tables.columns import Instant, Name, counter, metadata, primary, required
@@ -41,7 +41,7 @@ retention_pass = Table(
     required("due_at", Instant),
 )
 
-# The event IDs of one chunk of pruned jobs, until their window ends.
+# What outlives one chunk of pruned jobs, until its window ends: event IDs and audit rows.
 pruned_events = Table(
     "pruned_events",
     metadata,
@@ -49,4 +49,13 @@ pruned_events = Table(
     required("pruned_at", Instant),
     required("event_ids", ARRAY(Text)),
     required("tasks", ARRAY(Text)),
+    required("repair_ids", ARRAY(BigInteger)),
+)
+
+# Failed deliveries that hold no key. No unique index: a relay would wait on an operator's retry.
+dead_letter = Table(
+    "dead_letter",
+    metadata,
+    required("job_id", BigInteger),
+    Index("dead_letter_by_job", "job_id"),
 )
