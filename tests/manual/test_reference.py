@@ -1,0 +1,146 @@
+"""The reference against the code. A member must stand in the section of its own class."""
+
+import ast
+import inspect
+import json
+import re
+import tomllib
+from importlib import import_module
+from pathlib import Path
+
+import click
+import pytest
+
+import jobledger
+from jobledger import delivery
+from jobledger.cli import main
+from jobledger.core.retry import Outcome
+from jobledger.spec import TaskOptions
+from jobledger.submission import SubmitOptions
+from tests.manual.pages import DOCS, ROOT, prose, section
+
+PAGE = DOCS / "reference.md"
+
+CLASSES = {
+    "Ledger": [jobledger.Ledger, jobledger.Backoff],
+    "Task and TaskRef": [jobledger.Task, jobledger.TaskRef],
+    "Job": [jobledger.Job, jobledger.Snapshot, jobledger.Chunk, jobledger.Progress],
+    "Run": [jobledger.Run, jobledger.ScheduledWake],
+    "Batch": [jobledger.Batch, jobledger.BatchSnapshot, jobledger.Member],
+    "Queue": [jobledger.Queue],
+    "Relay": [jobledger.Relay],
+    "jobledger.delivery": [delivery.Destination, delivery.Message],
+}
+# Members of `Run` that only the relay uses.
+FOR_THE_RELAY = {
+    *("stop", "noticed_stop", "started", "interrupt", "ended", "note", "lanes", "situation"),
+    *("fence", "replaced", "ask_to_stop", "shielded", "transaction", "quiet", "belongs_to"),
+}
+
+
+def missing(names, text):
+    """The names that begin no code span of the text."""
+    return [name for name in names if not re.search(rf"`{re.escape(name)}[`( ]", text)]
+
+
+def row(heading, name):
+    found = re.search(rf"^\| `{name}[` ].*", section(PAGE, heading), re.M)
+    assert found, f"{heading} has no row for {name}"
+    return found[0]
+
+
+def signature_of(name, function):
+    """How the reference spells the call, up to any `*args` or `**options`."""
+    parts = []
+    for parameter in inspect.signature(function).parameters.values():
+        default = parameter.default
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            return f"`{name}({', '.join(parts)}"
+        if isinstance(default, str | int | None):
+            shown = json.dumps(default) if isinstance(default, str) else default
+            parts.append(f"{parameter.name}={shown}")
+        elif parameter.name != "self":
+            parts.append(parameter.name + "=" * (parameter.kind is parameter.KEYWORD_ONLY))
+    return f"`{name}({', '.join(parts)})`"
+
+
+def test_type_checkers_see_the_names_that_are_exported():
+    tree = ast.parse(Path(jobledger.__file__).read_text())
+    typed = {
+        alias.asname: getattr(import_module(node.module), alias.name)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("jobledger.")
+        for alias in node.names
+    }
+    assert typed == {name: getattr(jobledger, name) for name in jobledger.__all__}
+
+
+@pytest.mark.parametrize("package", ["", ".delivery", ".web", ".testing"])
+def test_every_exported_name(package):
+    name = f"jobledger{package}"
+    text = section(PAGE, name) if package else prose(PAGE)
+    assert missing(import_module(name).__all__, text) == []
+
+
+@pytest.mark.parametrize("heading", CLASSES)
+def test_every_member_with_its_parameters_and_defaults(heading):
+    text = section(PAGE, heading)
+    for cls in CLASSES[heading]:
+        hidden = FOR_THE_RELAY if cls is jobledger.Run else ()
+        members = {n: m for n, m in vars(cls).items() if n[0] != "_" and n not in hidden}
+        assert missing(members, text) == []
+        for name, member in members.items():
+            is_twin = name[0] == "a" and name[1:].rstrip("_") in members
+            if inspect.isfunction(member) and not is_twin:
+                assert signature_of(name, member) in text
+
+
+@pytest.mark.parametrize(
+    "cls",
+    [jobledger.Ledger, delivery.Webhook, delivery.RedisStream, delivery.Amqp, delivery.Celery],
+)
+def test_every_constructor(cls):
+    assert signature_of(cls.__name__, cls) in prose(PAGE)
+
+
+def test_every_option():
+    assert missing(TaskOptions.__annotations__, section(PAGE, "Ledger")) == []
+    assert missing(TaskOptions.__annotations__, section(DOCS / "tasks.md", "Options")) == []
+    assert missing(SubmitOptions.__annotations__, section(PAGE, "Task and TaskRef")) == []
+
+
+@pytest.mark.parametrize("name", main.list_commands(None))
+def test_every_command_with_its_options(name):
+    filters = re.search("FILTERS are.*", section(PAGE, "Commands"))[0]
+    text = row("Commands", name).replace("FILTERS", filters)
+    parameters = main.get_command(None, name).params
+    options = {p.opts[0] for p in parameters if isinstance(p, click.Option)}
+    assert options - {"--url", "--schema", "--json"} == set(re.findall(r"`(--[\w-]+)`", text))
+
+
+def test_every_view_column_and_sql_function(sql):
+    """The public ones are those that have a comment."""
+    views = sql("""
+        select relname, array_agg(attname::text order by attnum)
+        from pg_class c join pg_attribute on attrelid = c.oid
+        where relnamespace = current_schema()::regnamespace and relkind = 'v'
+            and obj_description(c.oid, 'pg_class') is not null
+        group by relname""")
+    text = section(PAGE, "Views")
+    listed = re.findall(r"^\| `(\w+)` \| [^|]+ \| (.+) \|$", text, re.M)
+    assert {view: re.findall(r"`(\w+)`", columns) for view, columns in listed} == dict(views)
+    assert missing(Outcome, text) == []
+
+    functions = sql("""
+        select format('%s(%s)', proname, array_to_string(proargnames, ', ')) from pg_proc
+        where pronamespace = current_schema()::regnamespace
+            and (obj_description(oid, 'pg_proc') is not null or proname = 'bound_queue')""")
+    listed = re.findall(r"`(\w+\(.*?\))`", section(PAGE, "SQL functions"))
+    assert set(listed) == {function for (function,) in functions}
+
+
+def test_every_variable_and_extra():
+    source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
+    assert missing(set(re.findall(r"JOBLEDGER_\w+", source)), section(PAGE, "Environment")) == []
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert missing(project["optional-dependencies"], section(PAGE, "Extras")) == []
