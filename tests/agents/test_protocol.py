@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jobledger.core.retry import Setbacks
+from jobledger.web.api.claims import FREE_CRASHES
 from tests.agents.clients import TOKEN, ok, problem, server_sent
 from tests.waiting import wait_until
 
@@ -247,6 +249,19 @@ def test_leaving_recovers_runs_by_their_tasks_rules(api):
     run = api.running("held")
     ok(api.http.delete(run.agent.path))
     wait_until(lambda: api.job(run.job_id)["waiting_on"].startswith("held"))
+
+
+def test_a_job_that_kills_every_agent_fails_in_the_end(api):
+    job_id, attempts = api.submit(), []
+    setbacks = list(Setbacks(crashes=FREE_CRASHES - 1))
+    api.sql("update effect set setbacks = %s where job_id = %s returning 1", setbacks, job_id)
+    for _ in range(3):
+        (run,) = api.agent().claim(wait=20)
+        attempts.append(run.attempt)
+        api.sql("select declare_dead(%s)", run.agent.id)
+    assert attempts == [1, 1, 2]
+    wait_until(lambda: api.job(job_id)["state"] == "failed")
+    assert "dead" in api.job(job_id)["error"]
 
 
 def test_waiting_claims_share_a_burst_and_repeat_no_sequence(api):

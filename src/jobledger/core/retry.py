@@ -54,6 +54,8 @@ class Policy(NamedTuple):
     backoff: Backoff = Backoff()
     hold_on_crash: bool = False
     hold_on_failure: bool = False
+    # Where a suspect cannot be isolated, its crashes past this many cost an attempt each.
+    free_crashes: int | None = None
 
 
 class Setbacks(NamedTuple):
@@ -92,7 +94,10 @@ def after_run(
         case Outcome.STOPPED:
             return past, rerun if policy.hold_on_crash else Wait(wait, wait)
         case Outcome.CRASHED:
-            return past._replace(crashes=past.crashes + 1), rerun
+            past = past._replace(crashes=past.crashes + 1)
+            is_free = policy.free_crashes is None or past.crashes <= policy.free_crashes
+            if is_free or policy.hold_on_crash:
+                return past, rerun
         case Outcome.DIED:
             past = past._replace(deaths=past.deaths + 1)
             if past.deaths >= FAIL_AFTER_DEATHS:

@@ -21,6 +21,9 @@ from jobledger.web.api.leases import Leases
 
 # While someone waits, the outbox is surveyed this often, and at every wake-up.
 POLL = 0.1
+# A job that kills its agent must not run for ever. The backoff after these parts it from the jobs
+# that died beside it.
+FREE_CRASHES = 10
 
 Taken = list[tuple[str, agents.AgentClaim]]
 
@@ -121,7 +124,8 @@ class Claims:
             raise DatabaseUnavailable("the outbox could not be read; try again")
         lanes = Lanes({spec.name: spec.rules for spec in poll.specs}, None)
         lanes.reset(self._survey)
-        stored = json.dumps({spec.name: spec.stored for spec in poll.specs})
+        bound = {"free_crashes": FREE_CRASHES}
+        stored = json.dumps({spec.name: spec.stored | bound for spec in poll.specs})
         taken: Taken = []
         byte_room = CLAIM_BYTES
         while byte_room > 0:
