@@ -43,6 +43,10 @@ def missing(names, text):
     return [name for name in names if not re.search(rf"`{re.escape(name)}[`( ]", text)]
 
 
+def is_twin(name, siblings):
+    return name[0] == "a" and name[1:].rstrip("_") in siblings
+
+
 def row(heading, name):
     found = re.search(rf"^\| `{name}[` ].*", section(PAGE, heading), re.M)
     assert found, f"{heading} has no row for {name}"
@@ -75,11 +79,15 @@ def test_type_checkers_see_the_names_that_are_exported():
     assert typed == {name: getattr(jobledger, name) for name in jobledger.__all__}
 
 
-@pytest.mark.parametrize("package", ["", ".delivery", ".web", ".testing"])
+@pytest.mark.parametrize("package", ["", ".delivery", ".web", ".testing", ".alembic"])
 def test_every_exported_name(package):
     name = f"jobledger{package}"
     text = section(PAGE, name) if package else prose(PAGE)
-    assert missing(import_module(name).__all__, text) == []
+    exported = {each: getattr(import_module(name), each) for each in import_module(name).__all__}
+    assert missing(exported, text) == []
+    for each, value in exported.items():
+        if inspect.isfunction(value) and not is_twin(each, exported):
+            assert signature_of(each, value) in text
 
 
 @pytest.mark.parametrize("heading", CLASSES)
@@ -90,8 +98,7 @@ def test_every_member_with_its_parameters_and_defaults(heading):
         members = {n: m for n, m in vars(cls).items() if n[0] != "_" and n not in hidden}
         assert missing(members, text) == []
         for name, member in members.items():
-            is_twin = name[0] == "a" and name[1:].rstrip("_") in members
-            if inspect.isfunction(member) and not is_twin:
+            if inspect.isfunction(member) and not is_twin(name, members):
                 assert signature_of(name, member) in text
 
 
