@@ -25,6 +25,7 @@ from jobledger.relay.catalog import Catalog
 from jobledger.relay.run import Run, running
 from jobledger.store.query import Operation
 from jobledger.store.submitting import accept_jobs, join_requests
+from jobledger.tracing import current_trace
 
 R = TypeVar("R", covariant=True)
 
@@ -122,8 +123,10 @@ def encode_requests(requests: Sequence[Request[Any]], **inherited: Any) -> tuple
         heads, bodies = [r.head for r in requests], [r.body for r in requests]
     except AttributeError:
         raise InvalidRequest("expected requests, as made by task.request(...)") from None
-    if (run := running.get()) is not None and run.claim.quiet:
+    if (run := running.get()) is not None and run.quiet:
         inherited["quiet"] = True
+    if (trace := current_trace()) is not None:
+        inherited["trace"] = trace
     if inherited:
         opening = encode_head(inherited)[:-1] + ","
         heads = [opening + head[1:] for head in heads]
@@ -157,7 +160,7 @@ async def asubmit(catalog: Catalog, requests: Sequence[Request[R]], tx: Any) -> 
 def own_run(catalog: Catalog) -> Run | None:
     """The run whose transaction a submit with no `tx` joins."""
     run = running.get()
-    if run is not None and run.station.catalog is catalog:
+    if run is not None and run.belongs_to(catalog):
         return run
     if run is not None or catalog.require_tx:
         cause = "the handler belongs to another Ledger" if run else "the ledger has require_tx"

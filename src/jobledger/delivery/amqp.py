@@ -17,6 +17,7 @@ from jobledger.delivery.client import (
 )
 from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
+from jobledger.tracing import trace_headers
 
 if TYPE_CHECKING:
     from aiormq import Channel, Connection
@@ -116,7 +117,7 @@ class Amqp(ClientDestination[_Link]):
             message_id=message.id,
             message_type=message.topic,
             timestamp=message.timestamp,
-            headers=headers,
+            headers=headers | trace_headers(),
         )
         routing_key = message.topic if self._routing_key is None else self._routing_key
         # The client matches a returned message to its publish by ID. If two subscriptions had one

@@ -17,6 +17,7 @@ from jobledger.delivery.client import (
 )
 from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
+from jobledger.tracing import trace_headers
 
 # The transports that are known to wait for their broker's answer.
 ACKNOWLEDGING_DRIVERS = ("py-amqp", "redis")
@@ -133,9 +134,10 @@ class Celery(ClientDestination[_Producers]):
         return _Producers(self._new_connection, self._size)
 
     async def _deliver(self, client: _Producers, message: Message) -> None:
-        await client.run(lambda producer: self._publish(producer, message))
+        trace = trace_headers()  # Here, because the producer's thread has no context.
+        await client.run(lambda producer: self._publish(producer, message, trace))
 
-    def _publish(self, producer: Any, message: Message) -> None:
+    def _publish(self, producer: Any, message: Message, trace: dict[str, str]) -> None:
         payload = message.payload
         if self._as_kwargs and not isinstance(payload, dict):
             raise DeliveryError("as_kwargs needs a payload that is a JSON object")
@@ -155,6 +157,7 @@ class Celery(ClientDestination[_Producers]):
                 "ignore_result": None,
                 "jobledger_topic": message.topic,
                 "jobledger_key": message.key,
+                **trace,
             },
             **self._route,
         )

@@ -15,6 +15,7 @@ from jobledger.delivery.client import (
 )
 from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import InvalidRequest
+from jobledger.tracing import trace_headers
 
 PIPELINE_CHARACTERS = 4 * 1024 * 1024
 
@@ -108,5 +109,7 @@ class RedisStream(ClientDestination[_Pipeliner]):
         command = [*self._xadd, "id", message.id, "topic", message.topic]
         if message.key is not None:
             command += "key", message.key
+        for field in trace_headers().items():
+            command += field
         command += "timestamp", message.timestamp.isoformat(), "data", message.json
         await client.execute(command)

@@ -17,6 +17,7 @@ from jobledger.core.retry import Backoff
 from jobledger.delivery.client import ClientDestination, address_of, require_client, split_url
 from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
+from jobledger.tracing import trace_headers
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse, ClientSession
@@ -85,6 +86,7 @@ class Webhook(ClientDestination["ClientSession"]):
             "webhook-id": message.id,
             "webhook-timestamp": now,
             "webhook-signature": " ".join(f"v1,{base64.b64encode(d).decode()}" for d in digests),
+            **trace_headers(),
         }
         if message.key is not None:
             headers["jobledger-key"] = quote(message.key, safe=":/")

@@ -20,6 +20,7 @@ from jobledger.errors import (
 from jobledger.relay.run import Run, Stop, running
 from jobledger.store.deciding import write_decision
 from jobledger.store.query import Operation
+from jobledger.tracing import RunSpan
 
 log = logging.getLogger("jobledger.run")
 
@@ -33,9 +34,10 @@ class _Stopped(Exception):
     """The handler returned, but after it was asked to stop."""
 
 
-def execute(run: Run) -> None:
-    """Run a `def` handler, in a context of its own."""
+def execute(run: Run) -> BaseException | None:
+    """Run a `def` handler, in a context of its own. Returns what it raised."""
     running.set(run)
+    span = None if run.claim.trace is None else _begin_span(run, run.claim.trace)
     failure = None
     try:
         _finish(run, run.spec.function(**_arguments(run)))
@@ -48,11 +50,15 @@ def execute(run: Run) -> None:
     lost = run.opened is not None and run.opened.close()
     if failure is not None:
         record_failure(run, failure, lost)
+    if span is not None:
+        _end_span(run, span, failure)
+    return failure
 
 
-async def aexecute(run: Run) -> None:
-    """Run an `async def` handler, in a task of its own."""
+async def aexecute(run: Run) -> BaseException | None:
+    """Run an `async def` handler, in a task of its own. Returns what it raised."""
     running.set(run)
+    span = None if run.claim.trace is None else _begin_span(run, run.claim.trace)
     failure = None
     try:
         try:
@@ -69,6 +75,25 @@ async def aexecute(run: Run) -> None:
     lost = run.opened is not None and await run.opened.aclose()
     if failure is not None:
         record_failure(run, failure, lost)
+    if span is not None:
+        _end_span(run, span, failure)
+    return failure
+
+
+def _begin_span(run: Run, trace: str) -> RunSpan | None:
+    try:
+        return RunSpan(trace, run.spec.name, run.job_id, run.attempt)
+    except Exception:
+        log.exception("job %d runs without a span", run.job_id)
+        return None
+
+
+def _end_span(run: Run, span: RunSpan, failure: BaseException | None) -> None:
+    try:
+        # A snooze or a stop leaves no note, and is no error.
+        span.end((run.ended or DONE).outcome, failure if run.note else None)
+    except Exception:
+        log.exception("the span of job %d is lost", run.job_id)
 
 
 def _arguments(run: Run) -> dict[str, Any]:

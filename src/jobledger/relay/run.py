@@ -190,6 +190,14 @@ class Run(Scope):
         """The arguments of the SQL function `fence_run`."""
         return (self.claim.job_id, self.station.incarnation, self.claim.sequence)
 
+    @property
+    def quiet(self) -> bool:
+        """It descends from a report, so what it submits has no report."""
+        return self.claim.quiet
+
+    def belongs_to(self, catalog: object) -> bool:
+        return self.station.catalog is catalog
+
     def replaced(self) -> RunReplaced:
         return RunReplaced(f"this run no longer owns job {self.job_id}; its writes are refused")
 

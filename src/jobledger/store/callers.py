@@ -1,6 +1,7 @@
 """Runs an operation inside a caller's own transaction, whatever kind of object holds it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
@@ -26,11 +27,11 @@ _KINDS = {
 }
 
 
-def run(operation: Operation[T], tx: Any, schema: str) -> T:
+def run(operation: Operation[T], tx: Any, schema: str, pooled: bool = False) -> T:
     execute: Callable[[Any, str, Query], Rows]
-    match _kind(type(tx)):  # type: ignore[arg-type]
+    match kind_of(type(tx)):  # type: ignore[arg-type]
         case "session":
-            execute, tx = _on_sqlalchemy, _connection_of(tx)
+            execute, tx = _on_sqlalchemy, connection_of(tx)
         case "connection":
             execute = _on_sqlalchemy
         case "psycopg":
@@ -41,26 +42,43 @@ def run(operation: Operation[T], tx: Any, schema: str) -> T:
             raise InvalidRequest(
                 f"tx is an async {type(tx).__name__}; await the async twin, such as asubmit()"
             )
+    if pooled:
+        with _unprepared(tx.connection.driver_connection if execute is _on_sqlalchemy else tx):
+            return drive(operation, partial(execute, tx, schema))
     return drive(operation, partial(execute, tx, schema))
 
 
-async def arun(operation: Operation[T], tx: Any, schema: str) -> T:
-    match _kind(type(tx)):  # type: ignore[arg-type]
+async def arun(operation: Operation[T], tx: Any, schema: str, pooled: bool = False) -> T:
+    match kind_of(type(tx)):  # type: ignore[arg-type]
         case "async scoped":
-            return await arun(operation, tx(), schema)
+            return await arun(operation, tx(), schema, pooled)
         case "async sqlalchemy":
             # Through SQLAlchemy: the driver's own connection would escape the transaction.
-            result: T = await tx.run_sync(lambda sync: run(operation, sync, schema))
+            result: T = await tx.run_sync(lambda sync: run(operation, sync, schema, pooled))
             return result
         case "async psycopg":
-            return await adrive(operation, partial(_on_async_psycopg, tx, schema))
+            with _unprepared(tx if pooled else None):
+                return await adrive(operation, partial(_on_async_psycopg, tx, schema))
     raise InvalidRequest(
         f"tx is a blocking {type(tx).__name__}; call the blocking twin, such as submit()"
     )
 
 
+@contextmanager
+def _unprepared(driver: Any) -> Iterator[None]:
+    """psycopg prepares a statement that repeats, on a backend that a pooler then gives away."""
+    threshold = getattr(driver, "prepare_threshold", None)
+    if threshold is not None:
+        driver.prepare_threshold = None
+    try:
+        yield
+    finally:
+        if threshold is not None:
+            driver.prepare_threshold = threshold
+
+
 @cache
-def _kind(tx_type: type) -> str:
+def kind_of(tx_type: type) -> str:
     # By name, so that no library is imported only to be asked.
     for ancestor in tx_type.__mro__:
         if kind := _KINDS.get(f"{ancestor.__module__}.{ancestor.__name__}"):
@@ -71,7 +89,7 @@ def _kind(tx_type: type) -> str:
     )
 
 
-def _connection_of(session: Any) -> Any:
+def connection_of(session: Any) -> Any:
     try:
         return session.connection()
     except import_module("sqlalchemy.exc").UnboundExecutionError:

@@ -21,15 +21,20 @@ REVISION = "0001"
 POOL_SIZE = 16
 
 
+def check_schema_name(schema: str) -> str:
+    if not isinstance(schema, str) or not re.fullmatch(r"[A-Za-z_][\w-]{0,62}", schema, re.A):
+        raise InvalidRequest(f"schema must be 1 to 63 letters, digits, _ or -, not {schema!r}")
+    return schema
+
+
 class Database:
     def __init__(self, source: "Source | dict[str, Any] | None", schema: str) -> None:
-        if not isinstance(schema, str) or not re.fullmatch(r"[A-Za-z_][\w-]{0,62}", schema, re.A):
-            raise InvalidRequest(f"schema must be 1 to 63 letters, digits, _ or -, not {schema!r}")
-        self.schema = schema
+        # A test may move `schema`; a child process knows the ledger by the one that was declared.
+        self.schema = self.declared_schema = check_schema_name(schema)
         self.ledger_id = ""
         # Whether a pooler such as PgBouncer stands in between.
         self.pooled = False
-        self._source = source
+        self.source = source
         self._address: Address | None = None
         self._idle: IdleLines[Line] = IdleLines()
         self._idle_async: IdleLines[AsyncLine] = IdleLines()
@@ -50,10 +55,10 @@ class Database:
         self._room_async: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
         self.waker = Waker(self.line)
 
-    def configure(self, source: "Source | dict[str, Any]") -> None:
+    def configure(self, source: "Source | dict[str, Any] | None") -> None:
         with self._lock:
             self.close()
-            self._source, self._address, self.ledger_id = source, None, ""
+            self.source, self._address, self.ledger_id = source, None, ""
 
     def close(self) -> None:
         """Close idle connections. The next call opens new ones."""
@@ -70,7 +75,7 @@ class Database:
     def address(self) -> Address:
         with self._lock:
             if self._address is None:
-                self._address = Address(self._source)
+                self._address = Address(self.source)
             return self._address
 
     def line(self, tag: str = "", timeout: float = 60) -> Line:
@@ -119,7 +124,7 @@ class Database:
         if not self.ledger_id:
             self.check()
         if tx is not None:
-            return callers.run(operation, tx, self.schema)
+            return callers.run(operation, tx, self.schema, self.pooled)
         room = self._room
         room.get()
         try:
@@ -139,7 +144,7 @@ class Database:
         if not self.ledger_id:
             await asyncio.to_thread(self.check)
         if tx is not None:
-            return await callers.arun(operation, tx, self.schema)
+            return await callers.arun(operation, tx, self.schema, self.pooled)
         loop = asyncio.get_running_loop()
         room = self._room_async.get(loop)
         if room is None:

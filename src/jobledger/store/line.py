@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
 import psycopg
+from psycopg import errors
 
 from jobledger.errors import (
     DatabaseUnavailable,
@@ -26,12 +27,32 @@ from jobledger.store.watchdog import is_stale, watchdog
 C = TypeVar("C", psycopg.Connection[Any], psycopg.AsyncConnection[Any])
 
 _INSPECT = "select pg_backend_pid(), current_setting('transaction_isolation') = 'read committed'"
-_BEGIN = b"begin isolation level read committed"
+# A client that froze or was cut off before its COMMIT would keep its locks for hours.
+_BEGIN = b"""begin isolation level read committed;
+    set local idle_in_transaction_session_timeout = '5s'"""
 
 
 @lru_cache(maxsize=1024)
 def in_schema(sql: str, schema: str) -> str:
     return sql.replace("{schema}", f'"{schema}"')
+
+
+def ledger_error(error: Any, schema: str) -> LedgerError:
+    """What a driver's error means to the ledger's user."""
+    message = getattr(getattr(error, "diag", None), "message_primary", None) or str(error)
+    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    if state in (errors.InvalidSchemaName.sqlstate, errors.UndefinedFunction.sqlstate):
+        return SchemaError(
+            f"the database has no usable ledger in schema {schema!r} ({message}); "
+            "run `jobledger migrate`, or call ledger.migrate()"
+        )
+    if state == errors.InvalidParameterValue.sqlstate:
+        return InvalidRequest(message)
+    if state == errors.NoDataFound.sqlstate:
+        return JobNotFound(message)
+    if isinstance(error, psycopg.OperationalError | errors.IdleInTransactionSessionTimeout):
+        return DatabaseUnavailable(f"the database did not answer: {message}")
+    return LedgerError(f"the database refused: {message}")
 
 
 class _Line(Generic[C]):
@@ -77,21 +98,7 @@ class _Line(Generic[C]):
         connection = self._connection
         if connection is None or connection.pgconn.transaction_status:
             self.close()
-        if not isinstance(error, psycopg.Error):
-            return error
-        message = error.diag.message_primary or str(error)
-        if isinstance(error, psycopg.errors.InvalidSchemaName | psycopg.errors.UndefinedFunction):
-            return SchemaError(
-                f"the database has no usable ledger in schema {self.schema!r} ({message}); "
-                "run `jobledger migrate`, or call ledger.migrate()"
-            )
-        if isinstance(error, psycopg.errors.InvalidParameterValue):
-            return InvalidRequest(message)
-        if isinstance(error, psycopg.errors.NoDataFound):
-            return JobNotFound(message)
-        if isinstance(error, psycopg.OperationalError):
-            return DatabaseUnavailable(f"the database did not answer: {message}")
-        return LedgerError(f"the database refused: {message}")
+        return ledger_error(error, self.schema) if isinstance(error, psycopg.Error) else error
 
 
 class Line(_Line[psycopg.Connection[Any]]):
@@ -112,7 +119,7 @@ class Line(_Line[psycopg.Connection[Any]]):
                 connection = self.connect()
             watchdog.deadlines[connection] = time.monotonic() + self.timeout
             if not self._read_committed:
-                self._cursor.execute(_BEGIN)
+                self._cursor.execute(_BEGIN, prepare=False)
             self._cursor.execute(in_schema(query.sql, self.schema), query.params)
             rows: Rows = self._cursor.fetchall()
             if not self._read_committed:
@@ -143,7 +150,7 @@ class AsyncLine(_Line[psycopg.AsyncConnection[Any]]):
                 connection = await self.connect()
             watchdog.deadlines[connection] = time.monotonic() + self.timeout
             if not self._read_committed:
-                await self._cursor.execute(_BEGIN)
+                await self._cursor.execute(_BEGIN, prepare=False)
             await self._cursor.execute(in_schema(query.sql, self.schema), query.params)
             rows: Rows = await self._cursor.fetchall()
             if not self._read_committed:

@@ -15,6 +15,7 @@ from jobledger.errors import SchemaError
 from jobledger.store.address import Address
 from jobledger.store.database import REVISION
 from jobledger.store.routines import install_routines, routine_names
+from jobledger.store.tables import metadata
 
 VERSION_TABLE = "jobledger_version"
 
@@ -48,6 +49,35 @@ def migrate(address: Address, schema: str) -> None:
         raise SchemaError(f"cannot migrate schema {schema!r}: {cause}") from None
 
 
+def drop_schema(address: Address, schema: str) -> None:
+    with engine_for(address).begin() as connection:
+        connection.exec_driver_sql("set local lock_timeout = '10s'")
+        try:
+            connection.exec_driver_sql(f'drop schema if exists "{schema}" cascade')
+        except DBAPIError as error:
+            raise SchemaError(
+                f"cannot drop schema {schema!r} ({error.orig}); end every transaction that used it"
+            ) from None
+
+
+def find_ledger_tables(connection: Connection) -> set[tuple[str | None, str]]:
+    """Every ledger's tables, by schema and name. One on the search path is also under None."""
+    rows = connection.execute(
+        text("""
+            select nspname::text, t.relname::text, pg_table_is_visible(t.oid)
+            from pg_class marker join pg_namespace n on n.oid = marker.relnamespace
+                join pg_class t on t.relnamespace = n.oid and t.relkind = 'r'
+            where marker.relname = :marker"""),
+        {"marker": VERSION_TABLE},
+    )
+    return {
+        (where, name)
+        for schema, name, visible in rows
+        if name in metadata.tables or name == VERSION_TABLE
+        for where in (schema, None if visible else schema)
+    }
+
+
 def upgrade(connection: Connection, schema: str) -> None:
     """Migrate inside the connection's transaction. Safe within a host's own Alembic migration."""
     with migrating(connection, schema):
@@ -70,6 +100,8 @@ def upgrade(connection: Connection, schema: str) -> None:
 @contextmanager
 def migrating(connection: Connection, schema: str) -> Iterator[None]:
     """Keep other migrators out, and make the schema the only one that names can mean."""
+    if connection.connection.dbapi_connection.autocommit:  # type: ignore[union-attr]
+        raise SchemaError("the ledger migrates in a transaction; do not use AUTOCOMMIT for it")
     named = {"schema": schema}
     connection.execute(
         text("select pg_advisory_xact_lock(hashtextextended('jobledger migrate ' || :schema, 0))"),

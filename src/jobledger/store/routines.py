@@ -58,16 +58,10 @@ def _source() -> str:
 
 def install_routines(connection: Connection, schema: str) -> None:
     source = _source()
-    entries = set(
-        re.findall(
-            r"create or replace function (\w+)\((?:(?!\$\$|create or replace).)*@entry",
-            source,
-            re.S,
-        )
-    )
     revoke = f"""do $$ declare entry regprocedure; begin
         for entry in select oid from pg_proc
-            where pronamespace = '"{schema}"'::regnamespace and proname in ({_list(entries)})
+            where pronamespace = '"{schema}"'::regnamespace and prosecdef
+                and proname in ({_list(routine_names())})
         loop execute format('revoke all on function %s from public', entry); end loop;
     end $$"""
     # One DO block, because some drivers take only one statement at a time.

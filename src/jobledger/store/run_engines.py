@@ -123,7 +123,11 @@ class RunEngines:
 
     def _create(self, is_async: bool) -> Engine:
         address, pooled = self._database.address, self._database.pooled
-        options = address.options(self._incarnation, prepare_threshold=None if pooled else 5)
+        options = (
+            address.options("")
+            if pooled
+            else address.options(self._incarnation, prepare_threshold=5)
+        )
 
         def connect() -> _Connection:
             with address.connecting():
@@ -150,6 +154,10 @@ class RunEngines:
         else:
             engine = create_engine(url, creator=connect, **settings)
         event.listen(engine.pool, "checkout", _refuse_stale)
+        if pooled:
+            # A pooler leaves a session's tag on the backend, and recovery would end its next user.
+            tag = f"set local application_name = 'jobledger {self._incarnation}'"
+            event.listen(engine, "begin", lambda connection: connection.exec_driver_sql(tag))
         return engine
 
     def _watch(self, connection: C) -> C:

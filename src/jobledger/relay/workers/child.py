@@ -33,6 +33,7 @@ def greeting(station: Station) -> dict[str, Any]:
     return {
         "settings": database.address.settings,
         "schema": database.schema,
+        "declared_schema": database.declared_schema,
         "ledger_id": database.ledger_id,
         "pooled": database.pooled,
         "incarnation": station.incarnation,
@@ -80,12 +81,13 @@ class Worker:
             catalogs = [
                 catalog
                 for catalog in Catalog.every
-                if catalog.database.schema == hello["schema"]
+                if catalog.database.declared_schema == hello["declared_schema"]
                 and getattr(catalog.tasks.get(name), "home", None) == order["home"]
             ]
             if not catalogs:
                 raise LedgerError(f"importing {order['home']} does not declare {name}")
             database = catalogs[0].database
+            database.schema = hello["schema"]
             database.configure(hello["settings"])
             database.ledger_id, database.pooled = hello["ledger_id"], hello["pooled"]
             self._station = Station(catalogs[0], hello["incarnation"], 1)

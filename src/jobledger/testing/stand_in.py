@@ -1,0 +1,96 @@
+"""A run for a handler that a test calls as a plain function."""
+
+import asyncio
+import inspect
+import uuid
+from collections.abc import Callable
+from contextvars import Token
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from jobledger.core.owner import Reason, RunId, UserRequested
+from jobledger.errors import Fail, LedgerError
+from jobledger.relay.run import running
+
+
+@dataclass(kw_only=True, eq=False)
+class StandInRun:
+    """Inside its `with`, it is `current_run()`. It needs no ledger, and records what it is told.
+
+    `session` is the handler's `db` or `async_db`, and takes its submits. A step whose name is in
+    `steps` is not called.
+    """
+
+    session: Any = None
+    job_id: int = 1
+    key: str | None = None
+    attempt: int = 1
+    generation: int = 1
+    reason: Reason = field(default_factory=UserRequested)
+    stopping: bool = False
+    idempotency_key: str = field(default_factory=lambda: str(uuid.uuid4()))
+    id: RunId = field(default_factory=lambda: RunId(str(uuid.uuid4()), 1))
+    steps: dict[str, Any] = field(default_factory=dict)
+    emitted: list[Any] = field(default_factory=list)
+    progressed: list[tuple[int, int | None]] = field(default_factory=list)
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False)
+    _taken: set[str] = field(default_factory=set, init=False, repr=False)
+    _token: Token[Any] = field(init=False, repr=False)
+
+    def __enter__(self) -> Self:
+        self._taken.clear()
+        self._token = running.set(self)  # type: ignore[arg-type]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        running.reset(self._token)
+
+    @property
+    def db(self) -> Any:
+        if self.session is None:
+            raise LedgerError("the handler writes or submits; pass StandInRun(session=...)")
+        return self.session
+
+    async_db = db
+
+    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_new(name):
+            self.steps[name] = function(*args, **kwargs)
+        self._taken.add(name)
+        return self.steps[name]
+
+    async def astep(
+        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._is_new(name):
+            value = function(*args, **kwargs)
+            self.steps[name] = await value if inspect.isawaitable(value) else value
+        self._taken.add(name)
+        return self.steps[name]
+
+    def _is_new(self, name: str) -> bool:
+        if name in self._taken:
+            raise Fail(f"step {name!r} comes twice in this run; give each call its own name")
+        return name not in self.steps
+
+    def emit(self, chunk: Any) -> None:
+        self.emitted.append(chunk)
+
+    async def aemit(self, chunk: Any) -> None:
+        self.emit(chunk)
+
+    def progress(self, done: int, total: int | None = None) -> None:
+        self.progressed.append((done, total))
+
+    async def aprogress(self, done: int, total: int | None = None) -> None:
+        self.progress(done, total)
+
+    # What a submit asks of the run that it joins.
+
+    quiet = False
+
+    def belongs_to(self, catalog: object) -> bool:
+        return True
+
+    def transaction(self, is_async: bool) -> Self:
+        return self

@@ -1,0 +1,106 @@
+"""Looking at what the code under test has submitted."""
+
+from collections.abc import Mapping
+from typing import Any, TypedDict, Unpack
+
+from pydantic_core import to_jsonable_python
+from sqlalchemy.util import greenlet_spawn
+
+from jobledger.errors import InvalidRequest
+from jobledger.ledger import Ledger
+from jobledger.store.rehearsing import Submitted, list_jobs
+from jobledger.task import TaskRef
+from jobledger.testing.ledgers import lent
+
+_MOST_LISTED = 20
+Named = TaskRef[..., Any] | str
+
+
+class Facts(TypedDict, total=False):
+    queue: str
+    key: str | None
+    event_id: str | None
+    state: str
+
+
+def submitted(ledger: Ledger, task: Named | None = None, *, tx: Any = None) -> list[Submitted]:
+    """The jobs, or those of one task, oldest first. A message's task is "topic:" and its topic."""
+    return _of(task, _list(ledger, tx, can_await=False))
+
+
+async def asubmitted(
+    ledger: Ledger, task: Named | None = None, *, tx: Any = None
+) -> list[Submitted]:
+    return _of(task, await greenlet_spawn(_list, ledger, tx, can_await=True))
+
+
+def assert_submitted(
+    ledger: Ledger,
+    task: Named,
+    args: Mapping[str, Any] | None = None,
+    *,
+    times: int = 1,
+    tx: Any = None,
+    **facts: Unpack[Facts],
+) -> list[Submitted]:
+    """Fails unless exactly `times` jobs of the task have these arguments, among any others."""
+    __tracebackhide__ = True
+    return _check(submitted(ledger, tx=tx), task, args, times, facts)
+
+
+async def aassert_submitted(
+    ledger: Ledger,
+    task: Named,
+    args: Mapping[str, Any] | None = None,
+    *,
+    times: int = 1,
+    tx: Any = None,
+    **facts: Unpack[Facts],
+) -> list[Submitted]:
+    __tracebackhide__ = True
+    return _check(await asubmitted(ledger, tx=tx), task, args, times, facts)
+
+
+def _list(ledger: Ledger, tx: Any, can_await: bool) -> list[Submitted]:
+    with lent(ledger, tx, can_await):
+        return ledger._database.run(list_jobs())
+
+
+def _name(task: Named) -> str:
+    return task if isinstance(task, str) else task.name
+
+
+def _of(task: Named | None, jobs: list[Submitted]) -> list[Submitted]:
+    return [job for job in jobs if task is None or job.task == _name(task)]
+
+
+def _check(
+    jobs: list[Submitted], task: Named, args: Mapping[str, Any] | None, times: int, facts: Facts
+) -> list[Submitted]:
+    __tracebackhide__ = True
+    if unknown := facts.keys() - Facts.__annotations__.keys():
+        raise InvalidRequest(f"a job has no {min(unknown)!r}; pass its arguments as a dict")
+    wanted = to_jsonable_python(dict(args or {}))
+    matching = [
+        job
+        for job in _of(task, jobs)
+        if wanted.items() <= (job.args if isinstance(job.args, dict) else {}).items()
+        and facts.items() <= job._asdict().items()
+    ]
+    if len(matching) == times:
+        return matching
+    nearest_first = sorted(jobs, key=lambda job: (job not in matching, job.task != _name(task)))
+    lines = [
+        f"  job {job.id}: {job.task} {job.args!r:.300} "
+        + " ".join(f"{name}={getattr(job, name)!r}" for name in Facts.__annotations__)
+        for job in nearest_first[:_MOST_LISTED]
+    ]
+    described = " ".join([repr(wanted), *(f"{name}={value!r}" for name, value in facts.items())])
+    raise AssertionError(
+        f"expected {times} of {_name(task)} {described}, found {len(matching)}; the ledger holds "
+        + (
+            f"{len(jobs)}:\n" + "\n".join(lines)
+            if jobs
+            else "no job (if it is uncommitted, pass tx=)"
+        )
+    )
