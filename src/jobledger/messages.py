@@ -40,7 +40,7 @@ def message_request(
     head = with_options(
         {"task": TOPIC + topic, "queue": "messages"}, {"key": key, "event_id": event_id}
     )
-    return Request(encode_head(head), catalog.any_json.encode(payload))
+    return Request(encode_head(head), catalog.any_json.encode(payload, ordered=True))
 
 
 def read_message(envelope: str) -> Message:

@@ -74,7 +74,7 @@ class TaskRef(Generic[P, R]):
             raise InvalidRequest(
                 f"pass the arguments of {self.name} by name: only its name is known"
             )
-        return self._catalog.any_json.encode(kwargs)
+        return self._catalog.any_json.encode(kwargs, ordered=True)
 
 
 class Task(TaskRef[P, R], Generic[P, R, Returned]):

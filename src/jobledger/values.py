@@ -30,6 +30,7 @@ _PLAIN = (int, str, bool, int | None, str | None, bool | None, type(None), list[
 _MOST_DIGITS = 4300
 # What pydantic writes in place of a secret.
 _MASK = '"**********"'
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class Limits(NamedTuple):
@@ -93,8 +94,9 @@ class Codec:
         self._validator, self._serializer = adapter.validator, adapter.serializer
         self._has_sets = bool(re.search("'type': '(frozen)?set'", repr(adapter.core_schema)))
 
-    def encode(self, value: Any, exact: bool = False) -> str:
-        """With `exact`, refuse a value of another type, or one that would not come back equal."""
+    def encode(self, value: Any, exact: bool = False, ordered: bool = False) -> str:
+        """With `exact`, refuse a value of another type, or one that would not come back equal.
+        With `ordered`, sort the sets that the annotation does not tell of."""
         try:
             value = self._validator.validate_python(value, strict=exact or None)
             if self._plain:
@@ -105,7 +107,7 @@ class Codec:
             encoded = self._serializer.to_json(
                 value, by_alias=True, round_trip=True, warnings="error"
             )
-            if exact and self._has_sets:
+            if (exact and self._has_sets) or (ordered and b"[" in encoded and _holds_set(value)):
                 encoded = to_json(_sort_sets(from_json(encoded), value))
             text = self.limits.check(self.what, encoded)
             if "null" in text or "NaN" in text or "Infinity" in text:
@@ -184,11 +186,21 @@ def _holds_secret(value: Any) -> bool:
     return hasattr(value, "get_secret_value")
 
 
+def _holds_set(value: Any) -> bool:
+    if isinstance(value := _fields(value), dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return not _SCALARS.issuperset(map(type, value)) and any(map(_holds_set, value))
+    return isinstance(value, set | frozenset)
+
+
 def _sort_sets(data: Any, shape: Any) -> Any:
     """A set's order differs between processes, and a replay must look like its original."""
     shape = _fields(shape)
     if isinstance(data, list) and isinstance(shape, set | frozenset):
-        return sorted(data, key=to_json)
+        return sorted(
+            map(_sort_sets, data, shape) if len(data) == len(shape) else data, key=to_json
+        )
     if isinstance(data, list) and isinstance(shape, list | tuple) and len(data) == len(shape):
         return list(map(_sort_sets, data, shape))
     if isinstance(data, dict) and isinstance(shape, dict) and len(data) == len(shape):

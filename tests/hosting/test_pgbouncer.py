@@ -137,7 +137,8 @@ def test_relays_lose_nothing_though_the_pooler_restarts(pooled, bouncer):
         assert awaited.submit(0).result(20) is None
     assert [job.state for job in submitted(pooled)] == ["done"] * 81
     with psycopg.connect(bouncer.url) as connection:
-        assert connection.execute("select sum(failures) from jobledger.jobs").fetchone() == (0,)
+        failed = "select * from jobledger.runs where outcome = 'failed'"
+        assert connection.execute(failed).fetchall() == []
 
 
 FREEZING = """

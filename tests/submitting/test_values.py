@@ -205,3 +205,14 @@ def test_bad_options_are_refused_and_extreme_ones_work(add, stored, connect):
         add.using(tx=tx, key="é" * 256, event_id="é" * 256, run_at=far_east).submit(2)
         add.using(tx=tx, priority=1 - 2**31, delay=timedelta(days=365_000)).submit(3)
     assert stored() == [{"a": 2}, {"a": 3}]
+
+
+def test_sets_are_stored_in_one_order_without_an_annotation(ledger):
+    # Small numbers that collide keep the order in which they were added.
+    requests = [
+        ledger.ref("any").request(tags=[{frozenset(order)}], flat=set(order))
+        for order in ([0, 8], [8, 0])
+    ]
+    assert {request.body for request in requests} == {'{"tags":[[[0,8]]],"flat":[0,8]}'}
+    first, replay = (ledger.publish("t", set(o), event_id="e") for o in ([0, 8], [8, 0]))
+    assert (replay.id, replay.duplicate) == (first.id, True)

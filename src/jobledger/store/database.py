@@ -80,10 +80,10 @@ class Database:
 
     def line(self, tag: str = "", timeout: float = 60) -> Line:
         """A connection outside the pool, for the caller to keep and close."""
-        return Line(self.address, self.schema, tag, timeout)
+        return Line(self.address, self.schema, tag, timeout, self.pooled)
 
     def async_line(self, tag: str = "", timeout: float = 60) -> AsyncLine:
-        return AsyncLine(self.address, self.schema, tag, timeout)
+        return AsyncLine(self.address, self.schema, tag, timeout, self.pooled)
 
     def migrate(self) -> None:
         from jobledger.store.migrate import migrate

@@ -5,6 +5,7 @@ transaction-mode pooler may stand in between.
 """
 
 import os
+import re
 import time
 from collections.abc import Callable
 from functools import lru_cache
@@ -26,6 +27,7 @@ from jobledger.store.watchdog import is_stale, watchdog
 
 C = TypeVar("C", psycopg.Connection[Any], psycopg.AsyncConnection[Any])
 
+_CALL = re.compile(r"select \* from \{schema\}\.\w+\([%s, ]*\)")
 _INSPECT = "select pg_backend_pid(), current_setting('transaction_isolation') = 'read committed'"
 # A client that froze or was cut off before its COMMIT would keep its locks for hours.
 _BEGIN = b"""begin isolation level read committed;
@@ -56,9 +58,16 @@ def ledger_error(error: Any, schema: str) -> LedgerError:
 
 
 class _Line(Generic[C]):
-    def __init__(self, address: Address, schema: str, tag: str = "", timeout: float = 60) -> None:
+    def __init__(
+        self,
+        address: Address,
+        schema: str,
+        tag: str = "",
+        timeout: float = 60,
+        pooled: bool = False,
+    ) -> None:
         self.address, self.schema, self.tag, self.timeout = address, schema, tag, timeout
-        self.pooled = False
+        self.pooled = pooled
         self._read_committed = True
         self._connection: C | None = None
         self._cursor: Any = None
@@ -79,10 +88,18 @@ class _Line(Generic[C]):
     def _options(self) -> dict[str, Any]:
         self.close()
         watchdog.start()
-        options = self.address.options(self.tag, autocommit=True)
+        options = self.address.options("" if self.pooled else self.tag, autocommit=True)
         return options | {
             "connect_timeout": min(int(options["connect_timeout"]), int(self.timeout))
         }
+
+    def _text(self, query: Query) -> str:
+        sql = in_schema(query.sql, self.schema)
+        if self.pooled and self.tag and _CALL.fullmatch(query.sql):
+            # A pooler leaves a session's tag on the backend, and recovery would end its next user.
+            tag = f"set_config('application_name', 'jobledger {self.tag}', true)"
+            return f"{sql} where (select {tag}) is not null"
+        return sql
 
     def _adopt(self, connection: C) -> None:
         self._connection, self._cursor = connection, connection.cursor()
@@ -120,7 +137,7 @@ class Line(_Line[psycopg.Connection[Any]]):
             watchdog.deadlines[connection] = time.monotonic() + self.timeout
             if not self._read_committed:
                 self._cursor.execute(_BEGIN, prepare=False)
-            self._cursor.execute(in_schema(query.sql, self.schema), query.params)
+            self._cursor.execute(self._text(query), query.params)
             rows: Rows = self._cursor.fetchall()
             if not self._read_committed:
                 connection.commit()
@@ -151,7 +168,7 @@ class AsyncLine(_Line[psycopg.AsyncConnection[Any]]):
             watchdog.deadlines[connection] = time.monotonic() + self.timeout
             if not self._read_committed:
                 await self._cursor.execute(_BEGIN, prepare=False)
-            await self._cursor.execute(in_schema(query.sql, self.schema), query.params)
+            await self._cursor.execute(self._text(query), query.params)
             rows: Rows = await self._cursor.fetchall()
             if not self._read_committed:
                 await connection.commit()
