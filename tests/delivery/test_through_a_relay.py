@@ -78,3 +78,15 @@ def test_failures_store_no_secret(deliver, receiver, redis_server, rabbit_server
         celery=Celery(redis_url, "record", max_attempts=1),
     )
     assert len(sql("select * from jobs where state = 'failed' and error is not null")) == 4
+
+
+def test_amqp_carries_the_trace(ledger, rabbit_server, name):
+    from opentelemetry import trace
+
+    rabbit_server.declare(name, name)
+    ledger.subscribe("s", name, Amqp(rabbit_server.url))
+    with trace.use_span(trace.NonRecordingSpan(trace.SpanContext(7, 8, True))):
+        ledger.publish(name, {})
+    ledger.relay().run(until_idle=True)
+    (message,) = rabbit_server.take(name)
+    assert message.headers["traceparent"].startswith(f"00-{7:032x}-")
