@@ -53,8 +53,8 @@ def prune(
     while more:
         began = time.monotonic()
         more = database.run(pruning.step())
-        # Resting as long as it worked leaves relays most of even a small database.
-        time.sleep(time.monotonic() - began)
+        # Resting twice as long as it worked leaves relays most of even a small database.
+        time.sleep(2 * (time.monotonic() - began))
     if as_json:
         print_json({"pruned": pruning.pruned, "states": states, "dry_run": dry_run})
     else:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from jobledger.core import step as core
@@ -151,24 +152,23 @@ def write_decision(
 def load_situations(job_ids: Iterable[int]) -> Operation[list[Loaded]]:
     rows = yield call("load_situations", array(job_ids))
     holders: dict[str | None, tuple[str | None, Any]] = {None: (None, {})}
-    if incarnations := {row[9] for row in rows} - {None}:
+    if incarnations := {row[2] for row in rows} - {None}:
         for id_, ended_by, tasks in (yield call("describe_incarnations", array(incarnations))):
             holders[id_] = (ended_by, tasks)
-    known: dict[Any, Situation] = {}
-    loaded = []
-    for row in rows:
-        facts = row[2:]
-        if (situation := known.get(facts)) is None:
-            ended_by, tasks = holders[row[9]]
-            policy = policy_from(tasks[row[2]]) if row[2] in tasks else Policy()
-            situation = known[facts] = _situation(policy, ended_by, *facts[1:])
-        loaded.append(Loaded(row[0], row[1], situation))
+    loaded: list[Loaded] = []
+    for ids, sequences, incarnation, task, *facts in rows:
+        ended_by, tasks = holders[incarnation]
+        policy = policy_from(tasks[task]) if task in tasks else Policy()
+        situation = _situation(policy, incarnation, ended_by, *facts)
+        loaded += map(Loaded, ids, sequences, repeat(situation))
     return loaded
 
 
-def _situation(policy: Policy, ended_by: str | None, *facts: Any) -> Situation:
-    source, stage, state, revision, generation, counts, incarnation, stop, seq, *live = facts
-    setbacks = Setbacks(*map(int, counts.strip("{}").split(","))) if counts else Setbacks()
+def _situation(
+    policy: Policy, incarnation: str | None, ended_by: str | None, *facts: Any
+) -> Situation:
+    source, stage, state, revision, generation, counts, stop, seq, *live = facts
+    setbacks = Setbacks(*counts or ())
     job = JobFacts(policy, TaskState(state), setbacks, stop and StopCause(stop))
     owner, session = core.IDLE, earlier_session(generation)
     if source == "session":

@@ -59,7 +59,7 @@ def end_if_silent(lease: OpenLease, cause: str, order: Order) -> Operation[None]
 
 
 def find_leftovers(
-    suspected: Mapping[str, str], scope: Scope, order: Order
+    suspected: Mapping[str, str], scope: Scope, order: Order, looks: int = 5
 ) -> Operation[list[Leftover]]:
     """`suspected` has the incarnations that have not ended, and the cause that would end each."""
     rows = yield call("find_leftovers", array(suspected), *scope)
@@ -72,6 +72,9 @@ def find_leftovers(
             action = "keep" if not order.held else "fail" if order.fail else "rerun"
         elif (now := situations.get(job_ids[0])) and now.incarnation == incarnation and cause:
             action = _action(_decide(now, cause, order))
+        elif looks > 1:
+            # The job that stood for its group has moved on; the others may not have.
+            return (yield from find_leftovers(suspected, scope, order, looks - 1))
         else:
             continue  # A relay is recovering them.
         found.append(Leftover(incarnation, host, pid, cause, task, held, action, job_ids))

@@ -1,28 +1,39 @@
 -- Claiming. A lane is the ready effects of one task in one queue; each is read from its own cursor,
 -- so a lane that no one serves, or that is paused or limited, hides no other.
 
+-- What the index of ready effects starts with.
+create or replace function lane_of(task text, queue text, isolated boolean) returns bigint
+language sql immutable as $$
+    select hashtextextended(queue, hashtextextended(task, isolated::integer::bigint))
+$$;
+
+-- The first job of each lane.
+create or replace view lane_head as
+with recursive head as (
+    (select lane_of(task, queue, isolated) as lane, task, queue, isolated, rank, job_id, due_at
+        from effect where stage = 'ready' order by lane, rank, job_id limit 1)
+    union all
+    select next.* from head, lateral (
+        select lane_of(task, queue, isolated) as lane, task, queue, isolated, rank, job_id, due_at
+        from effect where stage = 'ready' and lane_of(task, queue, isolated) > head.lane
+        order by lane, rank, job_id limit 1) next
+)
+select * from head;
+
 -- Everything that a relay may have to do, read from the start of each index.
 create or replace function survey_outbox(surveyor uuid) returns json language plpgsql @entry as $$
 declare
     began timestamptz := clock_timestamp();
     found record;
 begin
-    with recursive lane as (
-        (select task, queue, isolated, rank, job_id from effect where stage = 'ready'
-            order by task, queue, isolated, rank, job_id limit 1)
-        union all
-        select next.* from lane, lateral (
-            select task, queue, isolated, rank, job_id from effect
-            where stage = 'ready' and (task, queue, isolated) > (lane.task, lane.queue, lane.isolated)
-            order by task, queue, isolated, rank, job_id limit 1) next
-    ), signalled as (
+    with recursive signalled as (
         (select kind from signal order by kind limit 1)
         union all
         select next.kind from signalled, lateral (
             select kind from signal where kind > signalled.kind order by kind limit 1) next
     )
     select
-        (select json_agg(json_build_array(task, queue, isolated, rank, job_id)) from lane) as lanes,
+        (select json_agg(json_build_array(task, queue, isolated, rank, job_id)) from lane_head) as lanes,
         array(select name from queue where paused_at is not null) as paused,
         array(select kind from signalled union all (
             select 'message' from effect where stage = 'message' order by job_id limit 1)) as chores,
@@ -94,9 +105,10 @@ begin
             sum(e.size) over so_far as bytes_so_far
         from lane, lateral (
             select ctid, size from effect
-            where stage = 'ready' and task = lane.task and queue = lane.queue
-                and isolated = lane.isolated and (rank, job_id) >= (lane.rank, lane.job_id)
-                and rank <= lane.last_rank
+            where stage = 'ready'
+                and lane_of(task, queue, isolated) = lane_of(lane.task, lane.queue, lane.isolated)
+                and task = lane.task and queue = lane.queue
+                and (rank, job_id) >= (lane.rank, lane.job_id) and rank <= lane.last_rank
             order by rank, job_id limit lane.room
             for update skip locked) e
         window so_far as (rows unbounded preceding)
@@ -147,8 +159,9 @@ begin
         update effect set queue = queue_name,
             bounded = exists (select from queue where name = queue_name and max_pending is not null)
         where ctid = any(array(
-            select ctid from effect where stage = 'ready' and task = task_name and queue = ''
-            order by isolated, rank, job_id limit most for update skip locked))
+            select ctid from effect
+            where stage = 'ready' and lane_of(task, queue, isolated) = lane_of(task_name, '', false)
+            order by rank, job_id limit most for update skip locked))
         returning job_id
     )
     update job set queue = queue_name where id = any(array(select job_id from assigned));

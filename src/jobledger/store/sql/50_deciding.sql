@@ -1,21 +1,34 @@
 -- Loading situations and writing decisions. Every change to a job after its claim passes through
 -- `write_decision`: the job leaves one table under a guard and enters the next.
 
-create or replace function load_situations(job_ids bigint[])
+-- A row for each situation, with the jobs that are in it.
+create or replace function load_situations(ids bigint[])
 returns table (
-    job_id bigint, sequence bigint, task text, source text, stage text, state text, revision bigint,
-    generation bigint, setbacks text, incarnation text, stop text, seq bigint, agent text,
-    delivery text, resource text, recovery text, mismatches integer, host text
+    job_ids bigint[], sequences bigint[], incarnation text, task text, source text, stage text,
+    state text, revision bigint, generation bigint, setbacks integer[], stop text, seq bigint,
+    agent agent_phase, delivery delivery_phase, resource resource_phase, recovery recovery_phase,
+    mismatches integer, host text
 ) language plpgsql @entry as $$
+#variable_conflict use_column
 begin
     return query
-    select s.job_id, s.sequence, live.task::text collate "default", s.source, s.stage, s.state,
-        s.revision, s.generation, s.setbacks::text, s.incarnation::text, s.stop, live.seq,
-        live.agent::text, live.delivery::text, live.resource::text, live.recovery::text,
-        live.mismatches, live.host::text
-    from unnest(job_ids) as i (id)
-    cross join lateral (select * from standing t where t.job_id = i.id limit 1) s
-    left join lateral (select * from session t where t.job_id = i.id offset 0) live on true;
+    with found as materialized (
+        select i.id, live.*
+        from unnest(ids) as i (id)
+        left join lateral (select * from session where job_id = i.id offset 0) live on true
+    )
+    select array_agg(id), array_agg(sequence), incarnation::text, task collate "default", 'session',
+        'running', 'pending', revision, generation, setbacks, stop, seq, agent, delivery, resource,
+        recovery, mismatches, host::text
+    from found where job_id is not null
+    group by incarnation, task, revision, generation, setbacks, stop, seq, agent, delivery, resource,
+        recovery, mismatches, host::text
+    union all
+    select array_agg(id), array_agg(s.sequence), null, null, s.source, s.stage, s.state, s.revision,
+        s.generation, s.setbacks, null, null, null, null, null, null, null, null
+    from found, lateral (select * from standing where job_id = found.id limit 1) s
+    where found.job_id is null
+    group by s.source, s.stage, s.state, s.revision, s.generation, s.setbacks;
 end $$;
 
 -- Takes the jobs out of `d.source`. A row that has changed, or that someone has locked, stays.

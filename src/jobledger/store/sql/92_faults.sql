@@ -2,17 +2,8 @@
 
 -- One job of each task and queue that has work to start, or a message to route.
 create or replace view first_in_line as
-with recursive lane as (
-    (select task, queue, job_id, due_at from effect where stage = 'ready'
-        order by task, queue, isolated, rank, job_id limit 1)
-    union all
-    select next.* from lane, lateral (
-        select task, queue, job_id, due_at from effect
-        where stage = 'ready' and (task, queue) > (lane.task, lane.queue)
-        order by task, queue, isolated, rank, job_id limit 1) next
-)
 select distinct on (task, queue) * from (
-    select * from lane
+    select task, queue, job_id, due_at from lane_head
     -- These become ready only while some relay lives.
     union all
     (select task, queue, job_id, due_at from effect

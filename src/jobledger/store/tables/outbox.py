@@ -10,6 +10,7 @@ from sqlalchemy import (
     Integer,
     Table,
     Text,
+    TextClause,
     Uuid,
     text,
 )
@@ -38,7 +39,7 @@ Stage = Enum(
 )
 
 
-def _stage_index(stage: str, *columns: str) -> Index:
+def _stage_index(stage: str, *columns: str | TextClause) -> Index:
     return Index(f"effect_{stage}", *columns, postgresql_where=text(f"stage = '{stage}'"))
 
 
@@ -59,7 +60,13 @@ effect = Table(
     # Its queue has a `max_pending`.
     required("bounded", Boolean, "false"),
     *routing(),
-    _stage_index("ready", "task", "queue", "isolated", "rank", "job_id"),
+    # By the SQL function `lane_of`: one number compares much faster than two names.
+    _stage_index(
+        "ready",
+        text("hashtextextended(queue, hashtextextended(task, isolated::integer::bigint))"),
+        "rank",
+        "job_id",
+    ),
     _stage_index("timer", "due_at"),
     _stage_index("waiting", "key", "position", "due_at", "job_id"),
     _stage_index("held", "job_id"),
