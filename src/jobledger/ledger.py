@@ -31,6 +31,8 @@ from jobledger.task import Task, TaskRef
 from jobledger.values import Limits, Signature
 
 if TYPE_CHECKING:
+    from sqlalchemy import URL
+
     from jobledger.relay.relay import Relay
 
 P = ParamSpec("P")
@@ -68,6 +70,11 @@ class Ledger:
     @property
     def schema(self) -> str:
         return self._database.schema
+
+    @property
+    def url(self) -> "URL":
+        """Its database, for SQLAlchemy's `create_engine`. An embedded one is started."""
+        return self._database.address.for_sqlalchemy()
 
     def configure(self, url: Source) -> None:
         """Set the database, or change it."""

@@ -55,13 +55,11 @@ class SubmitOptions(TypedDict, total=False):
 class Request(Generic[R]):
     """A job that is checked and encoded but not submitted. `head` and `body` are JSON."""
 
-    __slots__ = ("body", "head", "plain")
+    __slots__ = ("body", "head")
 
-    def __init__(self, head: str, body: str, plain: tuple[str, str | None] | None = None) -> None:
+    def __init__(self, head: str, body: str) -> None:
         self.head = head
         self.body = body
-        # Its task and queue, if the head holds nothing else.
-        self.plain = plain
 
     def __repr__(self) -> str:
         return f"Request({self.head})"
@@ -176,13 +174,7 @@ def _accept(
     waker = catalog.database.waker
     wakes = waker.take_turn()
     whose = "caller" if in_callers else "wake" if wakes else "own"
-    heads, bodies = encode_requests(requests)
-    plain = requests[0].plain
-    # Unless `encode_requests` has added to the heads.
-    if plain and heads.startswith(requests[0].head, 1) and {r.plain for r in requests} == {plain}:
-        ids, transaction = yield from accept_jobs(None, bodies, whose, *plain)
-    else:
-        ids, transaction = yield from accept_jobs(heads, bodies, whose)
+    ids, transaction = yield from accept_jobs(*encode_requests(requests), whose)
     waker.note_newest(ids[-1])
     origin = None
     if transaction is not None:

@@ -23,8 +23,6 @@ P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
 Returned = TypeVar("Returned", covariant=True)
 
-_PLAIN = {"task", "queue"}
-
 
 class TaskRef(Generic[P, R]):
     """Submits jobs of one task, with some options."""
@@ -34,7 +32,6 @@ class TaskRef(Generic[P, R]):
     ) -> None:
         self._catalog, self._options, self._signature, self._tx = catalog, head, signature, tx
         self._head = encode_head(head)
-        self._plain = (head["task"], head.get("queue")) if head.keys() <= _PLAIN else None
 
     @property
     def name(self) -> str:
@@ -54,14 +51,14 @@ class TaskRef(Generic[P, R]):
             raise InvalidRequest(
                 "a request carries no tx; pass it to submit_many(requests, tx=...)"
             )
-        return Request(self._head, self._encode(args, kwargs), self._plain)
+        return Request(self._head, self._encode(args, kwargs))
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        request: Request[R] = Request(self._head, self._encode(args, kwargs), self._plain)
+        request: Request[R] = Request(self._head, self._encode(args, kwargs))
         return submit(self._catalog, [request], self._tx)[0]
 
     async def asubmit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        request: Request[R] = Request(self._head, self._encode(args, kwargs), self._plain)
+        request: Request[R] = Request(self._head, self._encode(args, kwargs))
         return (await asubmit(self._catalog, [request], self._tx))[0]
 
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:

@@ -76,6 +76,10 @@ def explain(error: Exception) -> str:
     return "; ".join(f"{'.'.join(map(str, c['loc'])) or 'value'}: {c['msg']}" for c in causes)
 
 
+class UnknownField(InvalidRequest):
+    """The value would fit but for a field that this code lacks, and newer code may have."""
+
+
 class Codec:
     """Converts values of one type."""
 
@@ -129,7 +133,9 @@ class Codec:
         try:
             return self._validator.validate_json(text)
         except ValidationError as error:
-            raise InvalidRequest(f"{self.what} cannot be read: {explain(error)}") from None
+            newer = all(cause["type"] == "extra_forbidden" for cause in error.errors())
+            kind = UnknownField if newer else InvalidRequest
+            raise kind(f"{self.what} cannot be read: {explain(error)}") from None
 
     def _check_finite(self, value: Any) -> None:
         # A user's model has its own settings, under which NaN becomes null without a word.

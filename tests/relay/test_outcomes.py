@@ -6,7 +6,16 @@ from datetime import timedelta
 
 import pytest
 
-from jobledger import Backoff, Fail, JobFailed, JobNotFound, ResultTimeout, Retry, current_run
+from jobledger import (
+    Backoff,
+    Fail,
+    JobFailed,
+    JobNotFound,
+    Ledger,
+    ResultTimeout,
+    Retry,
+    current_run,
+)
 from tests.waiting import wait_until
 
 
@@ -141,3 +150,23 @@ def test_the_largest_values_pass_through(ledger):
     with ledger.relay():
         wait_until(lambda: jobs[-1].snapshot().state == "done")
         assert all(job.result(20) == text for job, text in zip(jobs, texts, strict=True))
+
+
+def test_an_argument_that_only_newer_code_knows_waits_for_a_newer_relay(ledger, postgres_url):
+    newer = Ledger(postgres_url, ledger.schema)
+
+    @ledger.task(name="greet", backoff=3600)
+    def old_greet(name: str) -> str:
+        return name
+
+    @newer.task(name="greet")
+    def new_greet(name: str, title: str = "") -> str:
+        return title + name
+
+    job = new_greet.submit("who", title="Dr ")
+    ledger.relay().run(until_idle=True)
+    assert job.snapshot().waiting_on.startswith("backoff")
+    job.retry()
+    newer.relay().run(until_idle=True)
+    assert job.result(0) == "Dr who"
+    newer.close()

@@ -244,3 +244,13 @@ def test_a_wait_is_bounded_and_the_connections_beside_it_are_not_trusted(ledger,
         database.run(value_of(Query(pause, (5,))), timeout=0.1)
     wait_until(lambda: len(backends()) <= 1, 10)
     assert add.submit(1).snapshot().state == "pending"
+
+
+def test_url_reaches_the_ledgers_database_and_hides_its_password(ledger):
+    job = ledger.ref("any").submit()
+    engine = create_engine(ledger.url)
+    with engine.connect() as connection:
+        found = connection.exec_driver_sql(f"select id from {ledger.schema}.jobs").scalar()
+    engine.dispose()
+    assert found == job.id
+    assert "hunter2" not in repr(Ledger("postgresql://shop:hunter2@127.0.0.1/shop").url)

@@ -72,12 +72,11 @@ def demo(directory: Path | None, orders: int, psql: bool) -> None:
     from sqlalchemy import create_engine
 
     from jobledger.cli import shop
-    from jobledger.store.embedded import connect_url
 
     _heading(f"Starting a private Postgres in {directory}")
-    engine = create_engine(connect_url(directory).replace(":", "+psycopg:", 1))
-    shop.metadata.create_all(engine)
     shop.ledger.configure(f"embedded:{directory}")
+    engine = create_engine(shop.ledger.url)
+    shop.metadata.create_all(engine)
     # Paused until both relays are up, so that each gets a share of the work.
     shop.ledger.queue("default").pause("the demo is starting")
     with _relay(directory, 1) as victim, _relay(directory, 2) as survivor:

@@ -18,6 +18,7 @@ from jobledger.spec import TaskSpec
 
 COROUTINES = 256
 THREADS = 32
+CHILDREN_PER_CORE = 8
 # For each subscription to a destination.
 DELIVERIES = 64
 # Runs whose end is not yet written, beyond which claiming waits.
@@ -58,7 +59,9 @@ class Crew:
         if (pool := self._pools.get(name)) is None:
             slots = self._concurrency
             if isolated:
-                slots = slots or max(os.cpu_count() or 1, 2)
+                # A concurrency that suits coroutines would, in processes, exhaust the memory.
+                cores = max(os.cpu_count() or 1, 2)
+                slots = min(slots or cores, CHILDREN_PER_CORE * cores)
                 pool = ProcessPool(slots, self._finished, self._lease.proof, self._nursery)
             elif spec.is_async:
                 slots = slots or (DELIVERIES if spec.close else COROUTINES)

@@ -21,6 +21,7 @@ from jobledger.relay.run import Run, Stop, running
 from jobledger.store.deciding import write_decision
 from jobledger.store.query import Operation
 from jobledger.tracing import RunSpan
+from jobledger.values import UnknownField
 
 log = logging.getLogger("jobledger.run")
 
@@ -102,6 +103,8 @@ def _arguments(run: Run) -> dict[str, Any]:
     run.started = True
     try:
         return run.spec.decode(run.claim.args)
+    except UnknownField:
+        raise  # In a rolling deploy, a newer relay can take the next attempt.
     except InvalidRequest as error:
         raise Fail(error) from None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from jobledger.errors import LedgerError
 from jobledger.relay import rota
 from jobledger.relay.catalog import Catalog
-from jobledger.relay.chores import Chores
+from jobledger.relay.chores import Chore, Chores
 from jobledger.relay.claimer import Claimer
 from jobledger.relay.crew import Crew
 from jobledger.relay.duty import Duty
@@ -67,7 +67,7 @@ class Shift:
         self._outbox = Chores(lease, rota.outbox_chores(), {}, self._on_progress)
         # Two, since one connection recovers more slowly than two drain.
         first, second = ({"recover": partial(self._recover, half)} for half in (0, 1))
-        minding = {**first, "connections": lambda: self._watch.mind_connections()}
+        minding: dict[str, Chore] = {**first, "connections": lambda: self._watch.mind_connections()}
         self._recovery = [
             Chores(lease, minding, {"connections": 1}, self._on_progress),
             Chores(lease, second, {}, self._on_progress),
@@ -87,7 +87,7 @@ class Shift:
         except BaseException:
             self._let_go()
             raise
-        self._watch = Watch(lease, self.crew, self._settler)
+        self._watch: Watch = Watch(lease, self.crew, self._settler)
         self._duties: list[Duty] = [
             self._claimer,
             self._settler,

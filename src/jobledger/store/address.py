@@ -51,6 +51,14 @@ class Address:
             source = embedded.connect_url(self.embedded)
         self.settings = _DEFAULTS | _settings(source) | {"client_encoding": "utf8"}
 
+    def for_sqlalchemy(self) -> "URL":
+        from sqlalchemy import URL
+
+        query = {name: str(value) for name, value in self.settings.items()}
+        # Apart from the rest, so that printing the URL hides it.
+        user, password = query.pop("user", None), query.pop("password", None)
+        return URL.create("postgresql+psycopg", user, password, query=query)
+
     def options(self, tag: str, **more: Any) -> dict[str, Any]:
         """Keywords for psycopg's `connect`. Recovery finds a dead relay's backends by the tag."""
         name = f"jobledger {tag}".strip()

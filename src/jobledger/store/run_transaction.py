@@ -8,7 +8,7 @@ from typing import Any
 
 from psycopg.pq import TransactionStatus
 from sqlalchemy import Connection, Engine, event
-from sqlalchemy.exc import SQLAlchemyError
+from sqlalchemy.exc import OperationalError, SQLAlchemyError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
@@ -86,7 +86,7 @@ class RunTransaction:
                 self._driver.outer = [t._driver.backend for t in self._outer if t and t._driver]
             except PoolTimeout:
                 continue
-            except DatabaseUnavailable:
+            except (DatabaseUnavailable, OperationalError):
                 # Nothing is written yet, so the run can sit an outage out.
                 if self._gave_up():
                     raise

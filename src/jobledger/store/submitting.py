@@ -11,17 +11,13 @@ from jobledger.store.query import Operation, call
 
 def join_requests(heads: Sequence[str], bodies: Sequence[str]) -> tuple[str, str]:
     """The two texts that the SQL function `read_requests` takes."""
-    return f"[{','.join(heads)}]", SEPARATOR.join(bodies)
+    shared = heads.count(heads[0]) == len(heads)
+    return heads[0] if shared else f"[{','.join(heads)}]", SEPARATOR.join(bodies)
 
 
-def accept_jobs(
-    heads: str | None, bodies: str, whose: str, task: str | None = None, queue: str | None = None
-) -> Operation[tuple[list[int], str | None]]:
-    """The jobs' IDs, negated for replays, and the ID of the transaction if it is a caller's.
-
-    Jobs that have no option but one task and queue may give those in place of `heads`.
-    """
-    ((answer,),) = yield call("accept_jobs", heads, bodies, whose, task, queue)
+def accept_jobs(heads: str, bodies: str, whose: str) -> Operation[tuple[list[int], str | None]]:
+    """The jobs' IDs, negated for replays, and the ID of the transaction if it is a caller's."""
+    ((answer,),) = yield call("accept_jobs", heads, bodies, whose)
     ids, refusal, subject, transaction = from_json(answer)
     if refusal is not None:
         raise refusal_error(refusal, subject)

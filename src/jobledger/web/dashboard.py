@@ -53,7 +53,8 @@ class Dashboard:
         if isinstance(error, HTTPException):
             status, message = error.status_code, error.detail
         else:
-            status = {InvalidRequest: 400, JobNotFound: 404}.get(type(error), 503)
+            known: dict[type, int] = {InvalidRequest: 400, JobNotFound: 404}
+            status = known.get(type(error), 503)
             message = str(error)
         if status == 401:
             response = self._render(request, "sign_in", 401, wrong=False)

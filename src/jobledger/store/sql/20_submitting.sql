@@ -176,11 +176,15 @@ begin
     end if;
 end $$;
 
--- `heads` is a JSON array of each request's options; `bodies` has their arguments, set apart by a
--- character that JSON never holds, so that they are parsed once.
+-- `heads` is a JSON array of each request's options, or the one object that they share. `bodies` has
+-- their arguments, set apart by a character that JSON never holds, so that they are parsed once.
 create or replace function read_requests(heads text, bodies text) returns request[]
 language plpgsql as $$
 begin
+    if starts_with(heads, '{') then
+        heads := '[' || repeat(heads || ',', cardinality(string_to_array(bodies, e'\x1e')) - 1)
+            || heads || ']';
+    end if;
     return array(
         select row(
             nextval('job_id_seq'), task,
@@ -224,25 +228,19 @@ begin
     return ids;
 end $$;
 
--- The way in from Python. Text in and out behaves alike on every driver. Plain jobs come with their
--- task and queue in place of `heads`. `whose` is 'caller' in a caller's transaction; in the ledger's
--- own it is 'own', or 'wake' to notify the relays as well.
-create or replace function accept_jobs(
-    heads text, bodies text, whose text, task_name text default null, queue_name text default null
-) returns text language plpgsql @entry as $$
+-- The way in from Python. Text in and out behaves alike on every driver. `whose` is 'caller' in a
+-- caller's transaction; in the ledger's own it is 'own', or 'wake' to notify the relays as well.
+create or replace function accept_jobs(heads text, bodies text, whose text) returns text
+language plpgsql @entry as $$
 declare
+    shared jsonb := case when starts_with(heads, '{') then heads::jsonb end;
     ids text;
     answer record;
     transaction text;
     ignored text;
 begin
-    if heads is null then
-        ids := append_plain_jobs(task_name, queue_name, bodies);
-        if ids is null then
-            heads := array_to_json(array_fill(
-                json_build_object('task', task_name, 'queue', queue_name),
-                array[cardinality(string_to_array(bodies, e'\x1e'))]));
-        end if;
+    if shared - 'task' - 'queue' = '{}' then
+        ids := append_plain_jobs(shared ->> 'task', shared ->> 'queue', bodies);
     end if;
     if ids is null then
         answer := accept_requests(read_requests(heads, bodies));

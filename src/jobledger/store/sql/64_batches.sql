@@ -105,7 +105,6 @@ declare
     b batch := lock_batch(open_batch(batch_name)::bigint);
     known batch_part;
     plain_ids text;
-    heads text;
     requests request[];
     answer record;
 begin
@@ -126,9 +125,7 @@ begin
         update batch set total = total + lines where id = b.id;
         select lines as taken, lines as added, null::text as refusal, null::text as subject into answer;
     else
-        heads := array_to_json(
-            array_fill(json_build_object('task', task_name, 'batch_id', b.id), array[lines]));
-        requests := read_requests(heads, bodies);
+        requests := read_requests(json_build_object('task', task_name, 'batch_id', b.id)::text, bodies);
         select * into answer from accept_members(b, requests[coalesce(known.taken, 0) + 1:]);
     end if;
     if answer.refusal is null or answer.taken > 0 then
@@ -299,7 +296,7 @@ select b.id, b.name::text,
         else 'finished'
     end as state,
     b.total, b.total - n.done - n.failed - n.cancelled as pending, n.done, n.failed, n.cancelled,
-    b.final_heads::json -> 0 ->> 'task' as final_task, b.final_job_id,
+    b.final_heads::json ->> 'task' as final_task, b.final_job_id,
     b.created_at, b.sealed_at, b.cancelled_at, b.finished_at
 from batch b, lateral (
     select b.done + coalesce(sum(jobs) filter (where state = 'done'), 0)::bigint as done,
