@@ -181,7 +181,9 @@ end $$;
 create or replace function read_requests(heads text, bodies text) returns request[]
 language plpgsql as $$
 begin
-    if starts_with(heads, '{') then
+    if bodies = '' then
+        return '{}';
+    elsif starts_with(heads, '{') then
         heads := '[' || repeat(heads || ',', cardinality(string_to_array(bodies, e'\x1e')) - 1)
             || heads || ']';
     end if;
