@@ -1,5 +1,8 @@
 import pytest
 
+from jobledger.relay import claimer
+from tests.waiting import wait_until
+
 
 @pytest.mark.parametrize("options", [{"on_crash": "hold"}, {"global_concurrency": 5}])
 def test_a_flood_of_short_jobs_starves_no_task_that_is_never_prefetched(ledger, options):
@@ -48,3 +51,43 @@ def test_priorities_hold_across_tasks(ledger):
     ledger.submit_many(task.using(priority=n).request(n) for task, n in jobs)
     ledger.relay(concurrency=1).run(until_idle=True)
     assert order == sorted((n for _, n in jobs), reverse=True)
+
+
+@pytest.mark.parametrize("survey_always_due", [False, True])
+def test_a_task_at_its_limit_holds_up_no_lower_priority(ledger, monkeypatch, survey_always_due):
+    if survey_always_due:  # As where one claim takes longer than the time between surveys.
+        monkeypatch.setattr(claimer.Claimer, "_poll", lambda _: 0)
+        monkeypatch.setattr(claimer, "BUSY_POLL", 0)
+    monkeypatch.setattr(claimer, "LONGEST_SURVEY_GAP", 0)
+    order = []
+
+    @ledger.task(global_rate=(1, 3600))
+    async def limited() -> None:
+        order.append("limited")
+
+    @ledger.task
+    async def plain() -> None:
+        order.append("plain")
+
+    ledger.submit_many([limited.using(priority=5).request()] * 2 + [plain.request()] * 3)
+    with ledger.relay():
+        wait_until(lambda: len(order) == 4)
+    assert order == ["limited", "plain", "plain", "plain"]
+
+
+def test_a_locked_job_holds_up_no_lower_priority(ledger, connect, monkeypatch):
+    monkeypatch.setattr(claimer, "LONGEST_SURVEY_GAP", 0)
+
+    @ledger.task
+    async def urgent() -> None: ...
+
+    @ledger.task
+    async def plain() -> str:
+        return "ran"
+
+    locked, behind = urgent.using(priority=5).submit(), plain.submit()
+    operator = connect()
+    with operator.transaction():
+        operator.execute("select cancel(%s)", [locked.id])
+        with ledger.relay():
+            assert behind.result(timeout=20) == "ran"

@@ -89,14 +89,17 @@ class Claimer(Duty):
             offers, self._offers = self._offers, []
             if not self._lanes.offer(offers):
                 self._lease.database.waker.wake()
-        if (
+        while (
             self.claiming
             and self._lease.is_sound
             and not self._unanswered
             and (plan := self._plan())
         ):
+            were_open = len(self._lanes.open)
             await self._claim(plan)
-            return 0
+            # Once a lane has closed, those behind it get their turn before a survey reopens it.
+            if len(self._lanes.open) == were_open or self._lanes.needs_survey:
+                return 0
         return max(0.0, self._survey_due - monotonic())
 
     def _poll(self) -> float:

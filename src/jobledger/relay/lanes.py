@@ -26,6 +26,8 @@ class Lane:
     cursor: tuple[int, int]
     last_rank: int = MAX_COUNT
     quota: int = 0
+    # Whether it has given a job since the last survey.
+    has_given: bool = False
 
     @property
     def starts_at_once(self) -> bool:
@@ -76,6 +78,8 @@ class Lanes:
 
     def reset(self, survey: Survey) -> None:
         self._paused, self.needs_survey = survey.paused, False
+        for lane in self._dry.values():
+            lane.has_given = False
         self.open.clear()
         self.offer(survey.lanes)
 
@@ -116,10 +120,13 @@ class Lanes:
                 taken[claim.lane].append(claim)
         for lane, its_claims in zip(lanes, taken, strict=True):
             if its_claims:
+                lane.has_given = True
                 lane.cursor = (its_claims[-1].rank, its_claims[-1].job_id + 1)
             if len(its_claims) < lane.quota and not cut_short:
+                # A survey would put a limited or locked lane first again, and starve the rest.
+                ran_out = lane.has_given and not lane.rules.limited
+                self.needs_survey |= ran_out and lane.last_rank < MAX_COUNT
                 self._close(lane)
-                self.needs_survey |= lane.last_rank < MAX_COUNT
         return taken
 
     def _close(self, lane: Lane) -> None:
