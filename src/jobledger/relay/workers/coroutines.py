@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from time import monotonic
+from typing import Any
 
 from jobledger.relay.execution import aexecute
 from jobledger.relay.run import Run
@@ -16,19 +17,24 @@ class CoroutinePool(Pool):
         self._loop = asyncio.get_running_loop()
         # Each run gets a copy, so that what one handler sets never reaches the next.
         self._context = contextvars.copy_context()
-        self._tasks: dict[Run, asyncio.Task[None]] = {}
+        self._busy = 0
+        # The loop keeps only weak references to tasks that are waiting.
+        self._tasks: dict[Run, Any] = {}
         self._ended: list[Run] = []
         self._seconds = 0.0
 
     def _start_waiting(self) -> None:
-        tasks, waiting = self._tasks, self.waiting
+        waiting = self.waiting
         create_task, copy_context = self._loop.create_task, self._context.copy
-        for _ in range(min(len(waiting), self.slots - len(tasks))):
-            run = waiting.popleft()
-            tasks[run] = create_task(self._work(run), context=copy_context())
+        starts = min(len(waiting), self.slots - self._busy)
+        self._busy += starts
+        for _ in range(starts):
+            create_task(self._work(waiting.popleft()), context=copy_context())
 
     async def _work(self, run: Run) -> None:
         began = monotonic()
+        # Noted here, since an eager task factory runs this before `create_task` returns.
+        self._tasks[run] = asyncio.current_task(self._loop)
         run.interrupt = self._tasks[run].cancel
         if timeout := run.spec.rules.timeout:
             self.deadlines[run] = began + timeout
@@ -36,6 +42,7 @@ class CoroutinePool(Pool):
             await aexecute(run)
         finally:
             del self._tasks[run]
+            self._busy -= 1
             if timeout:
                 self.deadlines.pop(run, None)
             self._seconds += monotonic() - began

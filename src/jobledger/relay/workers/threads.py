@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,11 @@ from jobledger.relay.execution import execute
 from jobledger.relay.run import Run
 from jobledger.relay.workers.pool import Pool
 
+log = logging.getLogger("jobledger.relay")
+
+# The time before asking again for a thread that the system has refused.
+_ASK_AGAIN = 1.0
+
 
 class ThreadPool(Pool):
     def __init__(self, slots: int, finished: Callable[[list[Run]], None]) -> None:
@@ -20,6 +26,7 @@ class ThreadPool(Pool):
         self._context = contextvars.copy_context()
         self._lock = threading.Lock()
         self._threads = 0
+        self._refused = False
         # Each idle thread waits on a lock of its own. The latest is woken first: it is warm.
         self._sleepers: list[threading.Lock] = []
         # One thread is on its way to the queue, and will call the next if there is more.
@@ -41,10 +48,24 @@ class ThreadPool(Pool):
             if self._sleepers:
                 self._called = True
                 self._sleepers.pop().release()
-            elif self._threads < self.slots:
-                self._called = True
-                self._threads += 1
-                threading.Thread(target=self._work, name="jobledger-worker", daemon=True).start()
+            elif self._threads < self.slots and not self._refused:
+                self._add_thread()
+
+    def _add_thread(self) -> None:
+        self._called = True
+        try:
+            threading.Thread(target=self._work, name="jobledger-worker", daemon=True).start()
+        except RuntimeError as error:
+            log.warning("going on with %d worker threads: %s", self._threads, error)
+            self._called, self._refused = False, True
+            with suppress(RuntimeError):  # The relay has gone.
+                self._loop.call_soon_threadsafe(self._loop.call_later, _ASK_AGAIN, self._ask_again)
+        else:
+            self._threads += 1
+
+    def _ask_again(self) -> None:
+        self._refused = False
+        self._start_waiting()
 
     def _work(self) -> None:
         sleep = threading.Lock()
