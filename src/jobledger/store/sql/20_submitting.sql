@@ -84,39 +84,6 @@ begin
     return busy;
 end $$;
 
--- The first queue that these requests would take past its bound.
-create or replace function find_full_queue(requests request[]) returns text language plpgsql as $$
-declare
-    wanted record;
-    memo text;
-    counted bigint[];
-    last_id bigint := (select last_value from job_id_seq);
-begin
-    for wanted in
-        select q.name, q.max_pending, count(*) as jobs
-        from unnest(requests) r join queue q on q.name = r.queue
-        where q.max_pending is not null
-        group by q.name
-    loop
-        -- The queue cannot have grown by more than the IDs given out since this connection last
-        -- counted it, so most submits need no count.
-        memo := 'jobledger.pending_' || md5('job'::regclass::oid || wanted.name);
-        counted := nullif(current_setting(memo, true), '')::bigint[];
-        continue when counted[1] + last_id - counted[2] <= wanted.max_pending
-            and last_id - counted[2] <= wanted.max_pending / 20;
-        counted := array[
-            wanted.jobs
-            + (select count(*) from effect where bounded and queue = wanted.name)
-            + (select count(*) from session where queue = wanted.name),
-            last_id];
-        perform set_config(memo, counted::text, false);
-        if counted[1] > wanted.max_pending then
-            return wanted.name;
-        end if;
-    end loop;
-    return null;
-end $$;
-
 -- Accepts all of the requests or none. `ids` is in the order of the requests, with the first job's
 -- ID, negated, for a replay.
 create or replace function accept_requests(
@@ -211,6 +178,7 @@ create or replace function append_plain_jobs(
 ) returns text language plpgsql as $$
 declare
     accepted timestamptz := clock_timestamp();
+    first_stage stage := case when starts_with(task_name, 'topic:') then 'message' else 'ready' end::stage;
     ids text;
 begin
     if queue_name is null then
@@ -224,7 +192,7 @@ begin
         returning id, pg_column_size(args) as size
     ), queued as (
         insert into effect (job_id, position, due_at, stage, rank, size, task, queue, batch_id)
-        select id, id, accepted, 'ready', 0, size, task_name, queue_name, its_batch from recorded
+        select id, id, accepted, first_stage, 0, size, task_name, queue_name, its_batch from recorded
     )
     select string_agg(id::text, ',') into ids from recorded;
     return ids;
@@ -262,110 +230,4 @@ begin
         end if;
     end if;
     return '[[' || ids || '],null,null,' || coalesce('"' || transaction || '"', 'null') || ']';
-end $$;
-
-create or replace function check_text(what text, value text, most integer) returns text
-language plpgsql as $$
-begin
-    if octet_length(value) not between 1 and most then
-        perform refuse(format('%s must be 1 to %s bytes, not %s', what, most, octet_length(value)));
-    end if;
-    return value;
-end $$;
-
--- The limits that Python checks before it sends anything.
-create or replace function check_value(value text) returns text language plpgsql as $$
-begin
-    if octet_length(value) > 4194304 then
-        perform refuse('the value is over 4 MiB; store it elsewhere and pass a reference');
-    -- The cast also refuses an escaped NUL or lone surrogate, which json lets through.
-    elsif (octet_length(value) > 128 or strpos(value, e'\\u') > 0) and jsonb_path_exists(
-        value::jsonb, 'strict $.**{64} ? (@.type() == "object" || @.type() == "array")')
-    then
-        perform refuse('the value is nested more than 64 levels deep; flatten it');
-    end if;
-    return value;
-end $$;
-
--- The way in from SQL, where a refusal is an error.
-create or replace function accept_checked(head json, args json) returns bigint
-language plpgsql as $$
-declare
-    answer record;
-begin
-    perform check_text('a key', head ->> 'key', 512), check_value(args::text),
-        check_text('an event ID', head ->> 'event_id', 512),
-        check_text('a queue name', head ->> 'queue', 200), check_text('a wake tag', head ->> 'wake', 512);
-    answer := accept_requests(read_requests(json_build_array(head)::text, args::text));
-    case answer.refusal
-        when 'conflict' then raise unique_violation using message = format(
-            'event ID %L already stands for a different request; use a new one', answer.subject);
-        when 'busy' then raise object_in_use using message = format(
-            'key %L is busy and on_busy is ''reject''', answer.subject);
-        when 'full' then raise configuration_limit_exceeded using message = format(
-            'queue %L holds its max_pending jobs; try again later', answer.subject);
-        else return abs(answer.ids[1]);
-    end case;
-end $$;
-
-create or replace function submit(
-    task text, args text default '{}', key text default null, event_id text default null,
-    queue text default null, priority integer default 0, delay interval default null,
-    run_at timestamptz default null, on_busy text default 'queue', wake text default null
-) returns bigint language plpgsql @entry as $$
-declare
-    plain_id bigint;
-begin
-    if starts_with(check_text('a task name', coalesce(task, ''), 200), 'topic:')
-        or starts_with(task, 'deliver:')
-    then
-        perform refuse('task names that start with topic: or deliver: are reserved; use publish()');
-    elsif json_typeof(args::json) is distinct from 'object' then
-        perform refuse('args must be a JSON object of the task''s arguments, such as ''{"id": 1}''');
-    elsif on_busy not in ('queue', 'reject', 'replace', 'coalesce') then
-        perform refuse(format('on_busy must be queue, reject, replace or coalesce, not %L', on_busy));
-    elsif on_busy <> 'queue' and key is null then
-        perform refuse('on_busy needs a key: pass key => ...');
-    elsif delay is not null and run_at is not null then
-        perform refuse('pass delay or run_at, not both');
-    elsif delay not between interval '0' and interval '1000 years'
-        or run_at not between '1000-01-01Z' and '9000-01-01Z'
-    then
-        perform refuse('delay must be 0 to 1,000 years, and run_at between the years 1000 and 9000');
-    elsif priority = -2147483648 then
-        perform refuse('priority must be from -2147483647 to 2147483647');
-    elsif num_nonnulls(key, event_id, delay, run_at, wake, nullif(priority, 0)) = 0 then
-        plain_id := append_plain_jobs(task, check_text('a queue name', queue, 200), check_value(args));
-    end if;
-    return coalesce(plain_id, accept_checked(
-        json_build_object(
-            'task', task, 'queue', queue, 'key', key, 'event_id', event_id, 'priority', priority,
-            'delay', extract(epoch from delay), 'run_at', run_at,
-            'on_busy', nullif(on_busy, 'queue'), 'wake', wake),
-        args::json));
-end $$;
-
--- Takes json and jsonb as well as a literal. It has only the caller's rights, because the cast to
--- text may be the caller's own function.
-create or replace function submit(
-    task text, args anyelement, key text default null, event_id text default null,
-    queue text default null, priority integer default 0, delay interval default null,
-    run_at timestamptz default null, on_busy text default 'queue', wake text default null
-) returns bigint language plpgsql set search_path from current as $$
-begin
-    return submit(task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake);
-end $$;
-
-comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text)
-is 'Accepts a job in the calling transaction and returns its ID.';
-
-create or replace function bound_queue(queue_name text, most bigint) returns void
-language plpgsql @entry as $$
-begin
-    if (select max_pending from queue where name = queue_name) is distinct from most then
-        insert into queue (name, max_pending) values (queue_name, most)
-        on conflict (name) do update set max_pending = most;
-        update effect set bounded = true where most is not null and ctid = any(array(
-            select ctid from effect where queue = queue_name and not bounded for update skip locked));
-    end if;
 end $$;
