@@ -59,6 +59,15 @@ begin
     raise invalid_parameter_value using message = message;
 end $$;
 
+create or replace function check_text(what text, value text, most integer) returns text
+language plpgsql as $$
+begin
+    if octet_length(value) not between 1 and most then
+        perform refuse(format('%s must be 1 to %s bytes, not %s', what, most, octet_length(value)));
+    end if;
+    return value;
+end $$;
+
 create or replace function wake_relays() returns void language plpgsql @entry as $$
 begin
     perform pg_notify(current_schema(), '');

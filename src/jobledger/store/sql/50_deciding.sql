@@ -325,37 +325,3 @@ begin
     for key share of s;
     return found;
 end $$;
-
-create or replace function record_checkpoint(
-    job bigint, holder uuid, run_sequence bigint, step text, step_result json
-) returns boolean language plpgsql @entry as $$
-begin
-    if not fence_run(job, holder, run_sequence) then
-        return false;
-    end if;
-    insert into checkpoint (job_id, name, generation, recorded_at, result)
-    select job, step, generation, clock_timestamp(), step_result from session where job_id = job;
-    return true;
-end $$;
-
-create or replace function read_checkpoint(job bigint, step text) returns text
-language plpgsql @entry as $$
-begin
-    return (select result::text from checkpoint where job_id = job and name = step);
-end $$;
-
--- A job's end, if it has one. For a job that cannot be seen, `state` is that of the transaction that
--- submitted it, or null.
-create or replace function read_outcome(
-    job bigint, submitter xid8, out state text, out task text, out result text, out error text
-) language plpgsql @entry as $$
-declare
-    -- Read first: a commit in between must not look like a rollback.
-    unseen text := pg_xact_status(submitter);
-begin
-    select coalesce(o.state, 'pending'), j.task, o.result::text, o.error
-    into state, task, result, error
-    from job j left join lateral (select * from outcome where job_id = j.id offset 0) o on true
-    where j.id = job;
-    state := coalesce(state, unseen);
-end $$;
