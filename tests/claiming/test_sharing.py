@@ -91,3 +91,22 @@ def test_a_locked_job_holds_up_no_lower_priority(ledger, connect, monkeypatch):
         operator.execute("select cancel(%s)", [locked.id])
         with ledger.relay():
             assert behind.result(timeout=20) == "ran"
+
+
+def test_a_locked_job_that_has_no_queue_does_not_make_the_relay_spin(
+    ledger, sql, connect, monkeypatch
+):
+    surveys, survey = [], claimer.survey_outbox
+    monkeypatch.setattr(claimer, "survey_outbox", lambda who: surveys.append(who) or survey(who))
+    monkeypatch.setattr(claimer, "LONGEST_SURVEY_GAP", 0)
+    ((locked,),) = sql("select submit('late')")
+
+    @ledger.task(name="late")
+    async def late() -> None: ...
+
+    operator = connect()
+    with operator.transaction():
+        operator.execute("select cancel(%s)", [locked])
+        with ledger.relay():
+            late.using(delay=1).submit().result(timeout=20)
+    assert len(surveys) < 150

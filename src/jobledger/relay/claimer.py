@@ -14,9 +14,8 @@ from jobledger.relay.lease import Lease
 from jobledger.relay.run import Run, Stop
 from jobledger.relay.workers.pool import Pool
 from jobledger.spec import TaskSpec
-from jobledger.store.claiming import claim_jobs, find_lost_claims, survey_outbox
+from jobledger.store.claiming import assign_queues, claim_jobs, find_lost_claims, survey_outbox
 from jobledger.store.deciding import Loaded, Opened, decide
-from jobledger.store.query import call, rows_of
 
 MOST_PER_CLAIM = 1000
 # Polls come soon after any activity, then further apart, up to this.
@@ -40,6 +39,7 @@ class Claimer(Duty):
         self._crew, self._tasks, self._on_chores = crew, tasks, on_chores
         self._lanes = Lanes({name: spec.rules for name, spec in tasks.items()}, queues)
         self._offers: list[Opened] = []
+        self._unassigned: list[Opened] = []
         self._sequence = 1
         # The sequences of a claim whose reply did not come.
         self._unanswered: tuple[str, range] | None = None
@@ -119,12 +119,9 @@ class Claimer(Duty):
         wait = self._poll()
         if lanes := self._lanes.open.values():
             wait = BUSY_POLL if any(lane.rules.limited for lane in lanes) else max(wait, BUSY_POLL)
-        chores = set(survey.chores) - {"stop"}
-        if survey.seconds_to_timer is not None:
-            if survey.seconds_to_timer <= 0:
-                chores.add("admit")
-            else:
-                wait = min(wait, max(survey.seconds_to_timer, SOONEST_POLL))
+        if survey.seconds_to_timer is not None and survey.seconds_to_timer > 0:
+            wait = min(wait, max(survey.seconds_to_timer, SOONEST_POLL))
+        chores = survey.due_chores
         self._on_chores(chores)
         # A prompt may have come meanwhile.
         self._survey_due = min(self._survey_due, now + wait)
@@ -134,14 +131,11 @@ class Claimer(Duty):
             # A run that has timed out has its stop effect too.
             if (run := self._crew.runs.get(sequence)) and run.stop is not Stop.TIMEOUT:
                 run.ask_to_stop(Stop.CANCEL)
-        unassigned = [
-            lane.task for lane in survey.lanes if not lane.queue and lane.task in self._tasks
-        ]
-        for task in unassigned:
-            await self._run(
-                rows_of(call("assign_queue", task, self._tasks[task].rules.queue, 5000))
-            )
+        unassigned = await self._run(assign_queues(survey, self._tasks))
+        # The same first jobs as last time are locked, and can wait for the next poll.
+        if unassigned and unassigned != self._unassigned:
             self._survey_due = 0.0
+        self._unassigned = unassigned
         self._surveyed_at, self._found_nothing = began, not (lanes or chores or unassigned)
 
     def _plan(self) -> list[tuple[Lane, Pool]]:

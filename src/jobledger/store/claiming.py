@@ -1,6 +1,7 @@
 """Finding ready jobs and opening their sessions."""
 
 import json
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from jobledger.core import step as core
 from jobledger.core.retry import Policy, Setbacks
 from jobledger.core.step import Command, JobFacts, step
 from jobledger.errors import LedgerError
+from jobledger.spec import ExternalSpec, TaskSpec
 from jobledger.store.deciding import (
     Opened,
     Situation,
@@ -16,6 +18,8 @@ from jobledger.store.deciding import (
     session_fields,
 )
 from jobledger.store.query import Operation, call
+
+MOST_ASSIGNED = 5000
 
 
 class Survey(NamedTuple):
@@ -27,6 +31,12 @@ class Survey(NamedTuple):
     # The sequences of the surveyor's runs that are asked to stop.
     stops: list[int]
     seconds_taken: float
+
+    @property
+    def due_chores(self) -> set[str]:
+        """What waits for a relay's chores. A stop is not one: it is for the run's own relay."""
+        timer_is_due = self.seconds_to_timer is not None and self.seconds_to_timer <= 0
+        return {*self.chores, *(["admit"] if timer_is_due else [])} - {"stop"}
 
 
 class Claim(NamedTuple):
@@ -49,6 +59,16 @@ class Claim(NamedTuple):
 def survey_outbox(incarnation: str | None) -> Operation[Survey]:
     (((lanes, *rest),),) = yield call("survey_outbox", incarnation)
     return Survey(opened_lanes(lanes), *rest)
+
+
+def assign_queues(
+    survey: Survey, tasks: Mapping[str, TaskSpec | ExternalSpec]
+) -> Operation[list[Opened]]:
+    """Move jobs that have no queue yet into their task's. Returns the lanes that had such jobs."""
+    unassigned = [lane for lane in survey.lanes if not lane.queue and lane.task in tasks]
+    for lane in unassigned:
+        yield call("assign_queue", lane.task, tasks[lane.task].rules.queue, MOST_ASSIGNED)
+    return unassigned
 
 
 def claim_jobs(

@@ -24,7 +24,7 @@ from jobledger.relay.lanes import Lanes
 from jobledger.relay.run import Run
 from jobledger.relay.station import Station
 from jobledger.spec import TaskSpec
-from jobledger.store.claiming import claim_jobs, survey_outbox
+from jobledger.store.claiming import assign_queues, claim_jobs, survey_outbox
 from jobledger.store.deciding import decide
 from jobledger.store.query import Operation, array, call
 from jobledger.store.rehearsing import move_time
@@ -174,15 +174,12 @@ class _Drain:
         progress = True
         while progress:
             survey = yield from survey_outbox(self._station.incarnation)
-            timer, progress = survey.seconds_to_timer, False
-            wanted = {*survey.chores, *(["admit"] if timer is not None and timer <= 0 else [])}
+            wanted, progress = survey.due_chores, False
             for kind, chore in rota.outbox_chores().items():
                 if kind in wanted and (written := (yield from chore())) and written.count:
                     progress = True
-            for lane in survey.lanes:
-                if not lane.queue and (spec := self._tasks.get(lane.task)):
-                    yield call("assign_queue", lane.task, spec.rules.queue, 5000)
-                    progress = True
+            if (yield from assign_queues(survey, self._tasks)):
+                progress = True
             if wanted and not progress:
                 # A chore may leave work for another without counting it.
                 progress = (yield from survey_outbox(self._station.incarnation))[:3] != survey[:3]

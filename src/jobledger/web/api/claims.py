@@ -15,8 +15,8 @@ from jobledger.relay.lanes import Lanes
 from jobledger.relay.station import STATEMENT_TIMEOUT
 from jobledger.spec import ExternalSpec
 from jobledger.store import agents
-from jobledger.store.claiming import Survey, survey_outbox
-from jobledger.store.query import Operation, call
+from jobledger.store.claiming import Survey, assign_queues, survey_outbox
+from jobledger.store.query import Operation
 from jobledger.web.api.leases import Leases
 
 # While someone waits, the outbox is surveyed this often, and at every wake-up.
@@ -170,10 +170,7 @@ class Claims:
 
     def _read_outbox(self) -> Operation[Survey]:
         survey = yield from survey_outbox(None)
-        external = self._catalog.external
-        unassigned = {lane.task for lane in survey.lanes if not lane.queue} & external.keys()
-        for task in unassigned:
-            yield call("assign_queue", task, external[task].rules.queue, 5000)
+        unassigned = yield from assign_queues(survey, self._catalog.external)
         return (yield from survey_outbox(None)) if unassigned else survey
 
     async def listen(self) -> None:
