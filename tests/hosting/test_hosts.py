@@ -93,7 +93,9 @@ print([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in workers], bef
 
 
 def test_workers_forked_from_a_loaded_app_each_run_a_relay(ledger, postgres_url, sql):
-    command = [sys.executable, "-c", FORKING, postgres_url, ledger.schema]
+    # Since 3.12, Python warns of every fork in a process that has a thread.
+    quiet = "-Wignore:This process:DeprecationWarning"
+    command = [sys.executable, quiet, "-c", FORKING, postgres_url, ledger.schema]
     done = subprocess.run(command, capture_output=True, text=True, timeout=80)
     assert (done.stdout, done.stderr) == ("[1, 2] 0\n", "")
     assert len(sql("select distinct pid from incarnations")) == 2

@@ -56,7 +56,7 @@ def test_a_users_suite(tmp_path, postgres_url, sql):
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-qs", "-p", PLUGIN],
         cwd=tmp_path,
-        env=os.environ | settings | {"JOBLEDGER_URL": ""},
+        env=os.environ | settings | {"JOBLEDGER_URL": "", "PYTEST_ADDOPTS": ""},
         capture_output=True,
         text=True,
         timeout=80,
