@@ -68,10 +68,12 @@ begin
                     select ctid from effect where job_id = i.id and revision = d.revision
                     for update skip locked) unchanged
             where e.ctid = unchanged.ctid and case
-                -- The note of a merge is the job to merge into, which must not have started.
+                -- The note of a merge is the job to merge into, which must not have started or
+                -- been reopened: only a coalescing job settles its followers.
                 when d.target = 'merged' then exists (
                     select from effect
                     where job_id = i.note::bigint and generation = 0 and stage <> 'merged'
+                        and on_busy = 'coalesce'
                     for share skip locked)
                 when e.on_busy = 'coalesce' and d.target = 'outcome'
                 then lock_followers(e.job_id, patient) else true end
