@@ -1,23 +1,18 @@
 """What an operator's questions cost in a large ledger; importing; and pruning beside a relay."""
 
 import json
-import os
 import statistics
-import subprocess
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable
-from contextlib import suppress
 
 from benchmarks import bench
 from benchmarks.history import JOBS, SETTLED, add_settled, drain_backlog
+from benchmarks.shells import command, run_command, server
 from benchmarks.submitting import bulk_rate
 from benchmarks.workload import SCHEMA, TEXT, on_coroutine
-from jobledger.testing.postgres import free_port
 
 LINES = 1_000_000
-TOKEN = os.urandom(24).hex()
 QUESTIONS = {
     "a job by ID": "jobs where id = 2500000",
     "jobs by key": "jobs where key = 'key-500'",
@@ -37,30 +32,10 @@ def report_time(name: str, work: Callable[[], object]) -> None:
     bench.report(name, statistics.median(times), "ms")
 
 
-def command(*args: object) -> subprocess.Popen:
-    env = os.environ | {"JOBLEDGER_SCHEMA": SCHEMA, "JOBLEDGER_TOKEN": TOKEN}
-    return bench.python("jobledger", *args, env=env, stdout=subprocess.DEVNULL)
-
-
 def time_pages() -> None:
-    port = free_port()
-
-    def fetch(page: str) -> bytes:
-        headers = {"Authorization": f"Bearer {TOKEN}"}
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{page}", headers=headers)
-        with urllib.request.urlopen(request) as response:
-            if response.url != request.full_url:
-                raise RuntimeError(f"/{page} led to {response.url}")
-            return response.read()
-
-    def is_up() -> object:
-        with suppress(OSError):
-            return fetch("")
-
-    with bench.stopping(command("serve", "--port", port)):
-        bench.until(is_up)
+    with server() as request:
         for page in PAGES:
-            report_time(f"GET /{page}", lambda page=page: fetch(page))
+            report_time(f"GET /{page}", lambda page=page: request(f"/{page}"))
 
 
 def time_questions() -> None:
@@ -73,8 +48,8 @@ def time_questions() -> None:
     for name, question in QUESTIONS.items():
         report_time(f"5,000,000 settled, 100,000 pending: {name}", ask(question))
     time_pages()
-    for args in ("--help", "status", "jobs --state failed", "show 2500000", "cancel 5000001"):
-        report_time(f"jobledger {args}", lambda args=args: command(*args.split()).wait())
+    for args in ("--help", "status", "jobs --state failed", "show 2500000"):
+        report_time(f"jobledger {args}", lambda args=args: run_command(*args.split()))
     bench.fill(bench.plain(on_coroutine, 900_000), 10_000)
     report_time("1,000,000 pending: queues", ask("queues"))
 

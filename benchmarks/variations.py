@@ -1,13 +1,12 @@
-"""Every feature through every interface, then the drain with one condition varied at a time."""
+"""The drain of each kind of job, and with one condition varied at a time."""
 
-import asyncio
 import os
 import time
 from urllib.parse import urlsplit
 
 from benchmarks import bench, workload
 from benchmarks.draining import drain_plain
-from benchmarks.workload import SCHEMA, TEXT, ledger, on_coroutine, on_thread
+from benchmarks.workload import TEXT, on_coroutine, on_thread
 from tests.chaos.proxy import Proxy
 
 SIZES = {"100 B": (80, 50_000), "10 kB": (10_000, 5000), "1 MB": (1_000_000, 200)}
@@ -76,63 +75,7 @@ def drain_features() -> None:
     bench.report("run.aemit", 5000 * drain_of([workload.emit_chunks.request(5000, TEXT)], 1))
 
 
-def per_second(count: int, one) -> float:
-    """`one` takes a number, and may return an awaitable."""
-
-    async def loop() -> float:
-        for n in range(-5, count):
-            if n == 0:
-                began = time.perf_counter()
-            if asyncio.iscoroutine(pending := one(n + 6)):
-                await pending
-        return count / (time.perf_counter() - began)
-
-    return asyncio.run(loop())
-
-
-def call_features() -> None:
-    def call(function: str):
-        return lambda n: bench.sql(f"select {SCHEMA}.{function}", n)
-
-    def submits(in_sql: str, options):
-        return (
-            lambda n: on_coroutine.using(**options(n)).submit(n, TEXT),
-            lambda n: on_coroutine.using(**options(n)).asubmit(n, TEXT),
-            call(f"submit('on_coroutine', '{{}}', {in_sql})"),
-        )
-
-    features = {
-        "submit": submits("priority => 0 * %s", lambda n: {}),
-        "submit with a key": submits("key => %s::text", lambda n: {"key": f"{n}"}),
-        "submit with an event ID": submits("event_id => %s::text", lambda n: {"event_id": f"{n}"}),
-        "submit with reject": submits(
-            "key => %s::text, on_busy => 'reject'", lambda n: {"key": f"{n}", "on_busy": "reject"}
-        ),
-        "publish": (
-            lambda n: ledger.publish("order.paid", n),
-            lambda n: ledger.apublish("order.paid", n),
-            call("publish('order.paid', %s::text)"),
-        ),
-        "snapshot": (
-            lambda n: ledger.job(n).snapshot(),
-            lambda n: ledger.job(n).asnapshot(),
-            lambda n: bench.sql(f"select * from {SCHEMA}.jobs where id = %s", n),
-        ),
-        "cancel": (
-            lambda n: ledger.job(n).cancel(),
-            lambda n: ledger.job(n).acancel(),
-            call("cancel(%s)"),
-        ),
-    }
-    for feature, ways in features.items():
-        for interface, one in zip(("sync", "async", "SQL"), ways, strict=True):
-            bench.reset()
-            bench.fill(bench.plain(on_coroutine, 1000))
-            bench.report(f"{feature}, {interface}", per_second(500, one))
-
-
 def main() -> None:
     vary_sizes()
     vary_conditions()
     drain_features()
-    call_features()
