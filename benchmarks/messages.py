@@ -1,6 +1,9 @@
 """Each destination beside its bare client, with the same acknowledgements and concurrency."""
 
 import asyncio
+import base64
+import hmac
+import itertools
 import json
 import os
 import sys
@@ -9,6 +12,7 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -44,10 +48,20 @@ async def send_all(count: int, send) -> float:
 
 
 async def bare_webhook(url: str, count: int) -> float:
+    published, ids = datetime.now(UTC).isoformat().encode(), itertools.count()
     async with aiohttp.ClientSession(raise_for_status=True) as client:
 
-        async def send(body: bytes) -> None:
-            async with client.post(url, data=body) as response:
+        async def send(payload: bytes) -> None:
+            body = b'{"type":"order.paid","timestamp":"%s","data":%s}' % (published, payload)
+            id_, now = f"msg_{next(ids):032x}", str(int(time.time()))
+            signature = hmac.digest(bytes(24), f"{id_}.{now}.".encode() + body, "sha256")
+            headers = {
+                "content-type": "application/json",
+                "webhook-id": id_,
+                "webhook-timestamp": now,
+                "webhook-signature": f"v1,{base64.b64encode(signature).decode()}",
+            }
+            async with client.post(url, data=body, headers=headers) as response:
                 await response.read()
 
         return await send_all(count, send)
