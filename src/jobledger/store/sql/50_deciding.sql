@@ -174,13 +174,15 @@ end $$;
 -- Adds the jobs that merged into these, which settle with them, and frees their reservations.
 create or replace function with_followers(jobs moved[]) returns moved[] language plpgsql as $$
 declare
-    member moved;
     followers moved[];
 begin
-    -- One that leaves from the middle of a chain passes its followers on.
-    for member in select * from unnest(jobs) where merged_into is not null order by job_id desc loop
-        update effect set merged_into = member.merged_into
-        where stage = 'merged' and merged_into = member.job_id;
+    -- One that leaves from the middle of a chain passes its followers on, maybe to one that leaves too.
+    loop
+        update effect e set merged_into = m.merged_into
+        from unnest(jobs) m, lateral (
+            select ctid from effect where stage = 'merged' and merged_into = m.job_id offset 0) follower
+        where m.merged_into is not null and e.ctid = follower.ctid;
+        exit when not found;
     end loop;
     with recursive chain as (
         select job_id, job_id as leader, note, null::tid as effect_row from unnest(jobs)
