@@ -48,10 +48,16 @@ create or replace function commit_durably() returns text language sql as $$
         then set_config('synchronous_commit', 'on', true) end
 $$;
 
--- An advisory lock that belongs to this ledger alone, held until the transaction ends.
+-- An advisory lock's ID, which belongs to this ledger alone.
+create or replace function lock_id(name text) returns bigint language plpgsql as $$
+begin
+    return hashtextextended(name, 'job'::regclass::oid::bigint);
+end $$;
+
+-- Takes that lock, if it is free, until the transaction ends.
 create or replace function try_lock(name text) returns boolean language plpgsql as $$
 begin
-    return pg_try_advisory_xact_lock(hashtextextended(name, 'job'::regclass::oid::bigint));
+    return pg_try_advisory_xact_lock(lock_id(name));
 end $$;
 
 create or replace function refuse(message text) returns void language plpgsql as $$

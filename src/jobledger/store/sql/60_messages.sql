@@ -146,7 +146,7 @@ declare
 begin
     -- Waits for the router, so that no message is set aside unseen or overtaken.
     perform commit_durably(),
-        pg_advisory_xact_lock(hashtextextended('router', 'job'::regclass::oid::bigint));
+        pg_advisory_xact_lock(lock_id('router'));
     insert into subscription (name, pattern, regex, queue)
     select name, pattern, regex, queue from unnest(wanted)
     on conflict (name, pattern) do update set created_at = excluded.created_at;
