@@ -62,7 +62,8 @@ COUNTS = ("failures", "crashes", "deaths", "interruptions")
 def upgrade(op: Operations) -> None:
     connection = op.get_bind()
     op.execute(
-        "create table _access (submit boolean, follow boolean, read boolean, repair boolean)"
+        "create table _access (submit boolean, follow boolean, read boolean, repair boolean, "
+        "signal boolean)"
     )
     if connection.scalar(text("select to_regproc('describe_ledger')")):
         _remove_old_routines(connection)
@@ -140,6 +141,8 @@ def _changes() -> list[str]:
             add needs smallint not null default 0, alter args set compression default;
         alter table _job add context json, add parent_id bigint, add expires_at timestamptz;
         alter table _subscription add only_task text;
+        alter table _audit add role text;
+        alter table _audit alter role set default session_user;
         alter table _outcome alter result set compression default,
             add failures integer not null default 0, add crashes integer not null default 0;
         alter table _checkpoint alter result set compression default;

@@ -1,3 +1,5 @@
+from contextlib import closing
+
 import psycopg
 import pytest
 from psycopg.errors import InsufficientPrivilege
@@ -154,6 +156,19 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
     assert "(hidden)" in cli("show", secrets[1].id, url=url)
     assert "held_key" in cli("doctor", url=url, code=1)
     assert "permission denied" in cli("retry", secrets[1].id, url=url, code=1)
+
+
+def test_signaller_connects_and_reads_nothing(role, schema):
+    url = role("signal")
+    with closing(Ledger(url, schema)) as theirs, connect_as(url, schema) as connection:
+        theirs.admin.check_schema()
+        assert readable(connection) == set()
+
+
+def test_the_audit_keeps_the_role_beside_a_given_name(role, schema, sql):
+    with connect_as(role("repair"), schema) as connection:
+        connection.execute("select pause('q', who => 'someone else')")
+    assert sql("select who, role from audit") == [("someone else", role.name)]
 
 
 def test_repairer(role, schema, sql, secrets, cli):

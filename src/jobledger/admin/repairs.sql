@@ -71,10 +71,11 @@ comment on function resume is 'Starts the jobs of a paused queue again.';
 
 grant execute on function release_key, declare_dead, pause, resume to repair;
 
-create view audit as select id, at, action, job_id, subject, who, why from (table _audit) read_only;
+create view audit as select id, at, action, job_id, subject, who, why, role from (table _audit) read_only;
 
 comment on view audit is 'Each repair that changed something.';
 comment on column audit.subject is 'The key, queue, incarnation or setting, where it is not a job.';
 comment on column audit.who is 'As the repair gave it, or else the role that had logged in.';
+comment on column audit.role is 'The role that had logged in, whatever who says. Null in rows from 0.1.0.';
 
 grant select on audit to read, repair;

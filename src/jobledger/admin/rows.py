@@ -94,6 +94,7 @@ class AuditRow(NamedTuple):
     subject: str | None
     who: str
     why: str | None
+    role: str | None
 
 
 class Status(NamedTuple):

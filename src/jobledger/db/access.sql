@@ -6,8 +6,8 @@ language plpgsql set search_path from current as $$
 declare
     granted text;
 begin
-    if access is null or access not in ('submit', 'follow', 'read', 'repair') then
-        perform _raise_invalid(format('access must be submit, follow, read or repair, not %L', access));
+    if access is null or access not in ('submit', 'follow', 'read', 'repair', 'signal') then
+        perform _raise_invalid(format('access must be submit, follow, signal, read or repair, not %L', access));
     end if;
     execute format(
         'grant usage on schema %I to %2$I; grant references (%3$I) on _access to %2$I',
@@ -24,7 +24,7 @@ begin
 end $$;
 
 comment on function grant_access is
-'Adds to a role''s rights: submit; follow, to wait for jobs and cancel them; read, which hides arguments, results and errors; or repair, which reads everything.';
+'Adds to a role''s rights: submit; follow, to wait for jobs and cancel them; signal, to send jobs signals; read, which hides arguments, results and errors; or repair, which reads everything.';
 
 create function revoke_access(role_name text) returns void
 language plpgsql set search_path from current as $$

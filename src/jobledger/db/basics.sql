@@ -81,5 +81,5 @@ begin
         and not exists (select from _backfill where revision <= needed_revision);
 end $$;
 
-grant execute on function describe_ledger, _is_migrated to submit, follow, read, repair;
+grant execute on function describe_ledger, _is_migrated to submit, follow, signal, read, repair;
 grant execute on function _read_clock to follow, read, repair;

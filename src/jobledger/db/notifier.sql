@@ -27,5 +27,5 @@ begin
     return still_open;
 end $$;
 
-grant execute on function _notify_relays to submit, follow, repair;
-grant execute on function _notify_after to submit;
+grant execute on function _notify_relays to submit, follow, signal, repair;
+grant execute on function _notify_after to submit, signal;

@@ -10,7 +10,7 @@ the release's hash after its name, so that two releases can run side by side. Fi
     @on(HOOK)    on a function or a table, to register it for a hook
     @each(HOOK)  to repeat a line for each that is registered, with its name in this place
     @release     for the hash
-    grant ... to submit, follow, read, repair;   to say what `grant_access` gives
+    grant ... to submit, follow, signal, read, repair;   to say what `grant_access` gives
 """
 
 import hashlib

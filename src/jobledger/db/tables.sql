@@ -25,4 +25,4 @@ create table _clock_shift (id bigserial primary key, shift interval not null);
 
 -- Always empty. A role has an access if it has a privilege on that column, which is how `migrate`
 -- knows whom to grant a new release's routines to.
-create table _access (submit boolean, follow boolean, read boolean, repair boolean);
+create table _access (submit boolean, follow boolean, read boolean, repair boolean, signal boolean);

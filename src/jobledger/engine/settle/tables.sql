@@ -50,6 +50,8 @@ create table _audit (
     action text not null,
     subject text,
     who text not null,
-    why text
+    why text,
+    -- The role that had logged in. The caller chooses `who`, but not this.
+    role text default session_user
 );
 create index _audit_by_job on _audit (job_id);
