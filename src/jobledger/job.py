@@ -45,12 +45,13 @@ class Snapshot(NamedTuple):
     progress: Progress | None
     context: dict[str, Any] | None
     parent_id: int | None
+    group_name: str | None
 
 
 _READ_SNAPSHOT = f"""
-select {", ".join(Snapshot._fields[:-3])}, (
+select {", ".join(Snapshot._fields[:-4])}, (
     select array[p.done, p.total, p.generation] from {{schema}}.progress p
-    where p.job_id = jobs.id and p.done is not null), context, parent_id
+    where p.job_id = jobs.id and p.done is not null), context, parent_id, group_name
 from {{schema}}.jobs
 where id = %s and date_part('epoch', accepted_at) <= coalesce(%s::float8, 'infinity')"""
 
@@ -149,7 +150,7 @@ class Job(Generic[R]):
 
     def _read_snapshot(self) -> Operation[Snapshot]:
         for row in (yield Query(_READ_SNAPSHOT, (self.id, self._receipt.accepted_by))):
-            snapshot, progress = Snapshot(*row), row[-3] and Progress(*row[-3])
+            snapshot, progress = Snapshot(*row), row[-4] and Progress(*row[-4])
             return snapshot._replace(state=TaskState(snapshot.state), progress=progress)
         raise not_found(self.id)
 

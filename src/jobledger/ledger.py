@@ -273,10 +273,11 @@ class Ledger:
         key: str | None = None,
         event_id: str | None = None,
         context: Mapping[str, Any] | None = UNSET,
+        group: str | None = UNSET,
         tx: Any = UNSET,
     ) -> Job[None]:
         """Publish a message. Its job is done once it has been routed to a subscription."""
-        request = message_request(self._registry, topic, payload, key, event_id, context)
+        request = message_request(self._registry, topic, payload, key, event_id, context, group)
         return submit(self._store, [request], tx)[0]
 
     async def apublish(
@@ -287,9 +288,10 @@ class Ledger:
         key: str | None = None,
         event_id: str | None = None,
         context: Mapping[str, Any] | None = UNSET,
+        group: str | None = UNSET,
         tx: Any = UNSET,
     ) -> Job[None]:
-        request = message_request(self._registry, topic, payload, key, event_id, context)
+        request = message_request(self._registry, topic, payload, key, event_id, context, group)
         return (await asubmit(self._store, [request], tx))[0]
 
     def subscribe(

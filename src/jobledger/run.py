@@ -135,6 +135,11 @@ class Run:
         return self._job("key").key
 
     @property
+    def group(self) -> str | None:
+        """The job's group, which the jobs and messages that it submits inherit."""
+        return self._execution.claims[0].group
+
+    @property
     def context(self) -> dict[str, Any]:
         """The job's context, as plain JSON values. Changing it changes nothing."""
         return from_json(self._execution.claims[0].context or "{}")  # type: ignore[no-any-return]

@@ -151,6 +151,7 @@ class JobRow(NamedTuple):
     due_at: datetime | None
     context: dict[str, Any] | None
     parent_id: int | None
+    group_name: str | None
 
 
 class RunRow(NamedTuple):

@@ -41,7 +41,7 @@ select s.job_id as id, j.task::text, coalesce(nullif(j.queue, ''), 'default') as
     case when _shows_payloads() then s.result end as result,
     _shown_error(s.error) as error, j.accepted_at, s.settled_at, j.priority, j.wake, j.batch_id,
     s.generation, s.revision, s.failures, s.crashes, s.merged_into, s.due_at,
-    case when _shows_payloads() then j.context end as context, j.parent_id
+    case when _shows_payloads() then j.context end as context, j.parent_id, j.group_name
 from (
     select job_id, state, null::text as waiting_on, result, error, settled_at, generation, revision,
         failures, crashes, merged_into, null::timestamptz as due_at

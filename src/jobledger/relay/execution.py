@@ -141,6 +141,8 @@ class Execution(Scope):
             options["suppress_reports"] = True
         if claim.context is not None:
             options["context"] = from_json(claim.context)
+        if claim.group is not None:
+            options["group"] = claim.group
         return options
 
     def belongs_to(self, store: Store) -> bool:

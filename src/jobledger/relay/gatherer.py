@@ -37,7 +37,7 @@ def sort_into_calls(claims: Iterable[Claim]) -> dict[Hashable, list[Claim]]:
     alike: dict[Hashable, list[Claim]] = {}
     for claim in claims:
         is_alone = claim.counts and runs_alone(FailureCounts(*claim.counts))
-        shared = claim.sequence if is_alone else (claim.queue, claim.context)
+        shared = claim.sequence if is_alone else (claim.queue, claim.context, claim.group)
         alike.setdefault(shared, []).append(claim)
     return alike
 

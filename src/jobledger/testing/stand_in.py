@@ -42,6 +42,7 @@ class StandInRun:
     steps: dict[str, Any] = field(default_factory=dict)
     emitted: list[Any] = field(default_factory=list)
     progressed: list[tuple[int, int | None]] = field(default_factory=list)
+    group: str | None = None
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False)
     write_lock: "threading.RLock" = field(default_factory=threading.RLock, init=False, repr=False)
     _finished_steps: set[str] = field(default_factory=set, init=False, repr=False)
@@ -107,7 +108,7 @@ class StandInRun:
     # What a submit asks of the run that it joins.
 
     def passed_on(self, store: object) -> dict[str, Any]:
-        return {"context": self.context}
+        return {"context": self.context} | ({"group": self.group} if self.group else {})
 
     def log_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("job_id", "task", "attempt", "context")}

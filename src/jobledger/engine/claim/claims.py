@@ -60,6 +60,7 @@ class Claim(NamedTuple):
     queue: str
     # As JSON.
     context: str | None
+    group: str | None
 
     @property
     def attempt(self) -> int:

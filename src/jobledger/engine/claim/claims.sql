@@ -77,7 +77,7 @@ create function _claim_jobs(
 ) returns table (
     job_id bigint, sequence bigint, lane integer, rank integer, generation bigint, revision bigint,
     counts integer[], args text, accepted float8, key text, wake text, suppress_reports boolean,
-    trace text, bytes_so_far bigint, queue text, context text
+    trace text, bytes_so_far bigint, queue text, context text, "group" text
 ) language plpgsql @entry as $$
 #variable_conflict use_column
 declare
@@ -142,9 +142,11 @@ begin
     select t.job_id, t.sequence, t.lane, t.rank, t.generation, t.revision,
         case when t.generation > 1 then array[t.failures, t.crashes, t.deaths, t.interruptions] end,
         j.args::text, date_part('epoch', j.accepted_at), t.key::text collate "default", j.wake,
-        j.suppress_reports, j.trace, t.bytes_so_far, t.queue::text collate "default", j.context::text
+        j.suppress_reports, j.trace, t.bytes_so_far, t.queue::text collate "default", j.context::text,
+        j.group_name collate "default"
     from taken t, lateral (
-        select args, accepted_at, wake, suppress_reports, trace, context from _job where id = t.job_id offset 0) j
+        select args, accepted_at, wake, suppress_reports, trace, context, group_name
+        from _job where id = t.job_id offset 0) j
     order by t.sequence;
 end $$;
 

@@ -5,7 +5,7 @@
 create type _request as (
     id bigint, kind text, task text, queue text, key text, on_busy text, event_id text, delay float8,
     run_at timestamptz, wake text, priority integer, batch_id bigint, suppress_reports boolean,
-    needs smallint, trace text, args json, context json, parent_id bigint, expires float8
+    needs smallint, trace text, args json, context json, parent_id bigint, expires float8, group_name text
 );
 
 -- Stores the requests, with no checks.
@@ -20,10 +20,11 @@ begin
     with recorded as (
         insert into _job (
             id, accepted_at, batch_id, priority, needs, suppress_reports, kind, task, queue, key,
-            event_id, wake, trace, args, context, parent_id, expires_at)
+            event_id, wake, trace, args, context, parent_id, expires_at, group_name)
         select id, accepted, batch_id, coalesce(priority, 0), coalesce(needs, 0),
             coalesce(suppress_reports, false), kind, task, queue, key, event_id, wake, trace, args,
-            context, parent_id, _expiry(greatest(accepted, run_at, accepted + make_interval(secs => delay)), expires)
+            context, parent_id, _expiry(greatest(accepted, run_at, accepted + make_interval(secs => delay)), expires),
+            group_name
         from unnest(requests)
     )
     insert into _outbox (
@@ -204,17 +205,17 @@ begin
             key, on_busy, event_id, delay, run_at + (select _clock_offset()), wake,
             coalesce(priority, declared_priority), batch_id, suppress_reports, needs, trace,
             coalesce(separate_args::json, args, 'null'),
-            context, parent_id, coalesce(expires, declared_expires))::_request
+            context, parent_id, coalesce(expires, declared_expires), group_name)::_request
         from rows from (
             json_to_recordset(options::json) as (
                 kind text, task text, queue text, key text, on_busy text, event_id text, delay float8,
                 run_at timestamptz, wake text, priority integer, batch_id bigint,
                 suppress_reports boolean, needs smallint, trace text, context json, parent_id bigint,
-                expires float8, id bigint, args json),
+                expires float8, "group" text, id bigint, args json),
             string_to_table(arguments, e'\x1e')
         ) as r (
             kind, task, queue, key, on_busy, event_id, delay, run_at, wake, priority, batch_id,
-            suppress_reports, needs, trace, context, parent_id, expires, id, args, separate_args)
+            suppress_reports, needs, trace, context, parent_id, expires, group_name, id, args, separate_args)
         left join lateral (select * from _declared_task where declared_name = task offset 0) t on true);
 end $$;
 

@@ -44,6 +44,7 @@ class SubmitOptions(TypedDict, total=False):
     queue: str | None
     expires: Duration | None
     context: Mapping[str, Any] | None
+    group: str | None
 
 
 class Request(Generic[R]):
@@ -96,6 +97,7 @@ _CHECKS: dict[str, Any] = {
     "event_id": check_text,
     "wake": check_text,
     "queue": check_name,
+    "group": check_name,
     "delay": check_seconds,
     "run_at": _check_run_at,
     "priority": check_priority,
@@ -104,7 +106,7 @@ _CHECKS: dict[str, Any] = {
     "on_busy": lambda what, value: check_word(what, value, *OnBusy),
 }
 # What None means for the options that a job would otherwise inherit.
-_CLEARED = {"expires": "infinity", "context": None}
+_CLEARED = {"expires": "infinity", "context": None, "group": None}
 
 
 def with_options(base: dict[str, Any], options: SubmitOptions) -> dict[str, Any]:

@@ -29,6 +29,7 @@ begin
     perform _check_text('a key', options ->> 'key', 512), _check_value(args::text),
         _check_text('an event ID', options ->> 'event_id', 512),
         _check_text('a queue name', options ->> 'queue', 200),
+        _check_text('a group name', options ->> 'group', 200),
         _check_text('a wake tag', options ->> 'wake', 512);
     answer := _accept_requests(_parse_requests(json_build_array(options)::text, args::text));
     case answer.refusal
@@ -46,7 +47,7 @@ create function submit(
     task text, args text default '{}', key text default null, event_id text default null,
     queue text default null, priority integer default null, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null,
-    context jsonb default null, expires interval default null
+    context jsonb default null, expires interval default null, group_name text default null
 ) returns bigint language plpgsql @entry as $$
 declare
     reserved text[] := '{}'::text[]
@@ -74,7 +75,7 @@ begin
         perform _raise_invalid('expires must be above 0 and at most 1,000 years');
     elsif priority = -2147483648 then
         perform _raise_invalid('priority must be from -2147483647 to 2147483647');
-    elsif num_nonnulls(key, event_id, delay, run_at, wake, priority, expires) = 0 then
+    elsif num_nonnulls(key, event_id, delay, run_at, wake, priority, expires, group_name) = 0 then
         plain_id := _append_plain_jobs(
             'task', task, _check_text('a queue name', queue, 200), _check_value(args), null, checked_context);
     end if;
@@ -83,7 +84,7 @@ begin
             'task', task, 'queue', queue, 'key', key, 'event_id', event_id, 'priority', priority,
             'delay', extract(epoch from delay), 'run_at', run_at,
             'on_busy', nullif(on_busy, 'queue'), 'wake', wake, 'context', checked_context,
-            'expires', extract(epoch from expires)),
+            'expires', extract(epoch from expires), 'group', group_name),
         args::json));
 end $$;
 
@@ -93,13 +94,14 @@ create function submit(
     task text, args anyelement, key text default null, event_id text default null,
     queue text default null, priority integer default null, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null,
-    context jsonb default null, expires interval default null
+    context jsonb default null, expires interval default null, group_name text default null
 ) returns bigint language plpgsql set search_path from current as $$
 begin
-    return submit(task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake, context, expires);
+    return submit(
+        task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake, context, expires, group_name);
 end $$;
 
-comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text, jsonb, interval)
+comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text, jsonb, interval, text)
 is 'Accepts a job in the calling transaction and returns its ID.';
 
 grant execute on function submit to submit;

@@ -24,7 +24,8 @@ create table _job (
     -- The job whose handler submitted it, or that it delivers or reports.
     parent_id bigint,
     -- When it is cancelled if it has not started. Cleared once it has been tried or retried.
-    expires_at timestamptz
+    expires_at timestamptz,
+    group_name text collate "C"
 );
 create index _job_by_key on _job (key, id) where key is not null;
 create index _job_by_event on _job (event_id) where event_id is not null;

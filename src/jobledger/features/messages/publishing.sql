@@ -10,7 +10,8 @@ create function _is_report_topic(topic text) returns boolean language sql immuta
 $$;
 
 create function publish(
-    topic text, payload text, key text default null, event_id text default null, context jsonb default null
+    topic text, payload text, key text default null, event_id text default null, context jsonb default null,
+    group_name text default null
 ) returns bigint language plpgsql @entry as $$
 begin
     if topic is null or topic !~ '^[A-Za-z0-9_-]+(\.[A-Za-z0-9_-]+)*$' or length(topic) > 200 then
@@ -22,20 +23,21 @@ begin
     return _accept_or_raise(
         json_build_object(
             'kind', 'message', 'task', 'topic:' || topic, 'queue', 'messages', 'key', key,
-            'event_id', event_id, 'context', _check_context(context)),
+            'event_id', event_id, 'context', _check_context(context), 'group', group_name),
         coalesce(payload, 'null')::json);
 end $$;
 
 -- Takes json, jsonb, or any value that `to_json` does, such as a trigger's row. It keeps the caller's
 -- rights, because converting a value can run a cast that the caller wrote.
 create function publish(
-    topic text, payload anyelement, key text default null, event_id text default null, context jsonb default null
+    topic text, payload anyelement, key text default null, event_id text default null, context jsonb default null,
+    group_name text default null
 ) returns bigint language plpgsql set search_path from current as $$
 begin
-    return publish(topic, to_json(payload)::text, key, event_id, context);
+    return publish(topic, to_json(payload)::text, key, event_id, context, group_name);
 end $$;
 
-comment on function publish(text, text, text, text, jsonb)
+comment on function publish(text, text, text, text, jsonb, text)
 is 'Publishes a message in the calling transaction and returns its ID.';
 
 grant execute on function publish to submit;
@@ -56,7 +58,7 @@ begin
                 case when end_state = 'failed'
                     then format('%s, "args" : %s, "context" : %s}', left(r.report::text, -1), j.args, coalesce(j.context, '{}'))::json
                     else r.report end,
-                j.context, m.job_id, null)::_request
+                j.context, m.job_id, null, j.group_name)::_request
             from unnest(jobs) m,
                 lateral (select * from _job where id = m.job_id offset 0) j,
                 lateral (select * from _outcome where job_id = m.job_id offset 0) o,

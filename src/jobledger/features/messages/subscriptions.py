@@ -41,6 +41,7 @@ def message_request(
     key: str | None,
     event_id: str | None,
     context: Any,
+    group: Any,
 ) -> Request[None]:
     _check("a topic", topic, _TOPIC, "order.paid")
     if topic in REPORTS:
@@ -51,6 +52,8 @@ def message_request(
     )
     if context is not UNSET:
         options = with_options(options, {"context": context})
+    if group is not UNSET:
+        options = with_options(options, {"group": group})
     return Request(encode_options(options), registry.any_json.encode(payload, ordered=True))
 
 

@@ -49,6 +49,7 @@ class Submission(Model):
     queue: Name | None = None
     expires: Seconds | None = None
     context: dict[str, Any] | None = None
+    group_name: Name | None = None
 
 
 class SubmissionReply(Model):
@@ -104,6 +105,7 @@ class Run(Model):
     idempotency_key: str
     """The same on every try, and unique across databases."""
     context: dict[str, Any]
+    group_name: str | None
     args: Any
 
 

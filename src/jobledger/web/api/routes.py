@@ -74,6 +74,8 @@ async def submit_job(server: ServerArg, body: models.Submission) -> Any:
         spec.signature.arguments.decode(registry.any_json.encode(args))
     elif task not in registry.external:
         raise InvalidRequest(f"there is no task {task!r}; declare it on the ledger that is served")
+    if "group_name" in options:
+        options["group"] = options.pop("group_name")
     job = await server.ledger.ref(task).using(tx=None, **options).asubmit(**args)
     server.claims.look_now()
     return {"id": job.id, "duplicate": job.duplicate}
@@ -137,6 +139,7 @@ async def claim_runs(
         head = {name: getattr(run, name) for name in named}
         head["idempotency_key"] = run.idempotency_key(ledger_id)
         head |= {"seq": 0, "task": task, "context": from_json(run.context or "{}")}
+        head["group_name"] = run.group
         # The arguments go out as the text that was stored.
         runs.append(b'%b,"args":%b}' % (to_json(head)[:-1], run.args.encode()))
     reply = b'{"runs":[%b],"lease":%b}' % (b",".join(runs), to_json(poll.lease))
