@@ -8,7 +8,7 @@ from contextlib import closing
 import psycopg
 import pytest
 
-from jobledger import JobNotFound, Ledger, current_run
+from jobledger import InvalidRequest, JobNotFound, Ledger, current_run
 from jobledger.db.postgres_server import PostgresServer
 from tests.waiting import wait_until
 
@@ -75,6 +75,21 @@ def test_a_run_whose_end_was_lost_runs_again_and_a_lost_job_is_not_found(pair, l
         for look in (lambda j: j.result(0), lambda j: j.snapshot(), lambda j: j.cancel()):
             with pytest.raises(JobNotFound):
                 look(lost[-1])
+
+
+def test_a_transaction_on_a_copy_is_refused_until_the_ledger_has_moved_there(pair, ledger, add):
+    pair.replicate()
+    with psycopg.connect(pair.first.url) as tx:
+        add.using(tx=tx).submit(1)
+    pair.second.start()
+    with psycopg.connect(pair.second.url) as tx:
+        with pytest.raises(InvalidRequest, match="another server"):
+            add.using(tx=tx).submit(2)
+        pair.fail_over()
+        job = add.using(tx=tx).submit(3)
+    assert job.snapshot().args == {"a": 3}
+    with psycopg.connect(pair.first.url) as tx, pytest.raises(InvalidRequest, match="standby"):
+        add.using(tx=tx).submit(4)
 
 
 @pytest.mark.parametrize("max_attempts", [1, 2])

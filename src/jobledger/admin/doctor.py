@@ -4,6 +4,7 @@ from contextlib import closing
 from typing import Literal, NamedTuple
 
 from jobledger.admin.queries import Queries
+from jobledger.db.citus import refuse_coordinator
 from jobledger.db.operation import Query, rows_of
 from jobledger.db.release import REVISION
 from jobledger.errors import SchemaError
@@ -90,6 +91,7 @@ class Doctor(Queries):
             self._check_settings,
         )
         try:
+            self._database.run(refuse_coordinator())  # Tables may be distributed at any time.
             findings = [finding for check in checks for finding in check()]
         except SchemaError as error:
             return [Finding("schema", "problem", str(error))]

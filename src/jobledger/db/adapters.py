@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from functools import cache, partial
 from importlib import import_module
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import psycopg
 from psycopg.rows import tuple_row
 
+from jobledger.db.identity import Identity, only_on
 from jobledger.db.operation import Operation, Query, Rows, T, adrive, drive
 from jobledger.db.release import Schema
 from jobledger.errors import InvalidRequest
@@ -25,9 +27,18 @@ _KINDS = {
     "django.utils.connection.ConnectionProxy": "django",
     "django.db.backends.base.base.BaseDatabaseWrapper": "django",
 }
+# What is known of each driver's connection. SQLAlchemy has `info` for that.
+_notes: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
-def run(operation: Operation[T], tx: Any, schema: Schema, pooled: bool = False) -> T:
+def run(
+    operation: Operation[T],
+    tx: Any,
+    schema: Schema,
+    pooled: bool = False,
+    own: Identity | None = None,
+) -> T:
+    """With `own`, it raises OtherIdentity unless `tx` is on that database."""
     execute: Callable[[Any, Schema, Query], Rows]
     match kind_of(type(tx)):  # type: ignore[arg-type]
         case "session":
@@ -42,26 +53,47 @@ def run(operation: Operation[T], tx: Any, schema: Schema, pooled: bool = False) 
             raise InvalidRequest(
                 f"tx is an async {type(tx).__name__}; await the async twin, such as asubmit()"
             )
+    if own is not None:
+        operation = only_on(own, _notes_of(tx, execute), operation)
     if pooled:
         with _unprepared(tx.connection.driver_connection if execute is _on_sqlalchemy else tx):
             return drive(operation, partial(execute, tx, schema))
     return drive(operation, partial(execute, tx, schema))
 
 
-async def arun(operation: Operation[T], tx: Any, schema: Schema, pooled: bool = False) -> T:
+async def arun(
+    operation: Operation[T],
+    tx: Any,
+    schema: Schema,
+    pooled: bool = False,
+    own: Identity | None = None,
+) -> T:
     match kind_of(type(tx)):  # type: ignore[arg-type]
         case "async scoped":
-            return await arun(operation, tx(), schema, pooled)
+            return await arun(operation, tx(), schema, pooled, own)
         case "async sqlalchemy":
             # Through SQLAlchemy: the driver's own connection would escape the transaction.
-            result: T = await tx.run_sync(lambda sync: run(operation, sync, schema, pooled))
+            result: T = await tx.run_sync(lambda sync: run(operation, sync, schema, pooled, own))
             return result
         case "async psycopg":
+            if own is not None:
+                operation = only_on(own, _notes.setdefault(tx, {}), operation)
             with _unprepared(tx if pooled else None):
                 return await adrive(operation, partial(_on_async_psycopg, tx, schema))
     raise InvalidRequest(
         f"tx is a blocking {type(tx).__name__}; call the blocking twin, such as submit()"
     )
+
+
+def _notes_of(tx: Any, execute: object) -> dict[Any, Any]:
+    if execute is _on_sqlalchemy:
+        return tx.info  # type: ignore[no-any-return]
+    if execute is _on_django:
+        if tx.vendor != "postgresql":
+            raise InvalidRequest(f"tx is on {tx.vendor}; it must be on the ledger's PostgreSQL")
+        tx.ensure_connection()
+        tx = tx.connection
+    return _notes.setdefault(tx, {})
 
 
 @contextmanager

@@ -5,11 +5,14 @@ import re
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import closing
 from typing import Any, Protocol
 
 from jobledger.db import adapters
 from jobledger.db.address import Address, Source
+from jobledger.db.citus import refuse_coordinator
 from jobledger.db.connection import AsyncLedgerConnection, LedgerConnection
+from jobledger.db.identity import READ_IDENTITY, Identity, OtherIdentity
 from jobledger.db.notifier import Notifier
 from jobledger.db.operation import Operation, T, call, rows_of, run_call
 from jobledger.db.own_threads import in_own_thread
@@ -45,6 +48,7 @@ class Database:
         self.declared_source, self.sessionmaker = source, sessionmaker
         self.engine = _engine_in(source)
         self.ledger_id = ""
+        self.identity = Identity("", "", False)
         # Whether a pooler such as PgBouncer stands in between.
         self.pooled = False
         # The test tools' seam: it runs whatever would have run on the pool.
@@ -125,6 +129,8 @@ class Database:
         connection = self.connection()
         connection.lock_timeout = lock_timeout
         try:
+            connection.run(refuse_coordinator())
+            self.identity = _read_identity(connection)
             ((revision, ledger_id, encoding),) = connection.run(rows_of(call("describe_ledger")))
             try:
                 is_migrated = connection.run(run_call("_is_migrated", REVISION))
@@ -142,6 +148,21 @@ class Database:
             )
         self.pooled, self.ledger_id = connection.pooled, ledger_id
 
+    def _refuse_unless_moved(self, other: OtherIdentity) -> None:
+        """A restart or a failover gives our own database a new identity."""
+        # On a new connection: an idle one may still reach the old primary.
+        with closing(self.connection()) as connection:
+            own = _read_identity(connection)
+            if own.is_standby and not other.found.is_standby:
+                self.address.require_writable()
+                connection.close()
+                own = _read_identity(connection)
+        if own != self.identity:
+            self.identity = own
+            self._close_idle()
+        if other.found != own:
+            raise other.refusal(own)
+
     def run(self, operation: Operation[T], tx: Any = None, timeout: float = 60) -> T:
         """Run the operation in the caller's transaction, or else on a connection of our own."""
         if self.override and tx is None:
@@ -149,6 +170,11 @@ class Database:
         if not self.ledger_id:
             self.check()
         if tx is not None:
+            try:
+                return adapters.run(operation, tx, self.sql_schema, self.pooled, self.identity)
+            except OtherIdentity as error:
+                other = error
+            self._refuse_unless_moved(other)
             return adapters.run(operation, tx, self.sql_schema, self.pooled)
         if not self.in_handler():
             return self.run_on_pool(operation, timeout)
@@ -186,7 +212,14 @@ class Database:
             async with self._slots.for_running_loop():
                 await in_own_thread(self.check)
         if tx is not None:
-            return await adapters.arun(operation, tx, self.sql_schema, self.pooled)
+            try:
+                schema = self.sql_schema
+                return await adapters.arun(operation, tx, schema, self.pooled, self.identity)
+            except OtherIdentity as error:
+                other = error
+            async with self._slots.for_running_loop():
+                await in_own_thread(lambda: self._refuse_unless_moved(other))
+            return await adapters.arun(operation, tx, schema, self.pooled)
         if not self.in_handler():
             return await self._arun_on_pool(operation, timeout)
         async with self._handlers_slots.for_running_loop():
@@ -211,6 +244,10 @@ class Database:
             idle.keep(connection)
         else:
             connection.close()
+
+
+def _read_identity(connection: LedgerConnection) -> Identity:
+    return Identity(*connection.run(rows_of(READ_IDENTITY))[0])
 
 
 def _engine_in(source: Any) -> Any:

@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from jobledger.clock import monotonic
 from jobledger.db.address import Address
+from jobledger.db.citus import refuse_coordinator
 from jobledger.db.installer import install, refuse_clashes, run_script
 from jobledger.db.operation import drive, same
 from jobledger.db.release import PACKAGE, REVISION, Release
@@ -110,6 +111,7 @@ def _run_stages(
 
 
 def _change_schema(connection: Connection, schema: str, release: Release) -> None:
+    drive(refuse_coordinator(), lambda query: connection.execute(text(query.sql)).all())
     if not connection.scalar(text(f"select to_regclass('{VERSION_TABLE}')")):
         refuse_clashes(connection, schema, release)
         run_script(connection, (statement.sql for statement in release.tables))

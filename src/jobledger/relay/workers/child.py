@@ -16,6 +16,7 @@ from typing import Any
 
 from jobledger import sentry
 from jobledger.core.outcomes import StopCause
+from jobledger.db.identity import Identity
 from jobledger.engine.claim.claims import Claim
 from jobledger.engine.store import Store, owning_process
 from jobledger.errors import LedgerError
@@ -48,6 +49,7 @@ def settings_message(context: RunContext) -> dict[str, Any]:
         "schema": database.schema,
         "declared_schema": database.declared_schema,
         "ledger_id": database.ledger_id,
+        "identity": database.identity,
         "pooled": database.pooled,
         "incarnation": context.incarnation,
         "included": context.store.registry.included,
@@ -144,6 +146,7 @@ class Worker:
             if settings["has_engine"] and hasattr(engine, "pool"):
                 database.address.engine = engine  # It knows the password, once that has changed.
             database.ledger_id, database.pooled = settings["ledger_id"], settings["pooled"]
+            database.identity = Identity(*settings["identity"])
             self._context = self._new_context(stores[0])
         self._check_middleware(self._context.store.registry)
         if self._lifespans is None:
