@@ -1,9 +1,18 @@
 """The ledger: where an application declares its tasks and reaches its jobs."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping
+import copy
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
 
 from jobledger.admin import Admin, retention
@@ -90,9 +99,17 @@ class Ledger:
         )
         factory = getattr(sessionmaker, "session_factory", sessionmaker)
         url = url or getattr(factory, "kw", {}).get("bind")
-        self._database = Database(url, schema, RELEASE, sessionmaker)
+        database = Database(url, schema, RELEASE, sessionmaker)
         self._registry = Registry(limits)
-        self._store = Store(self._registry, self._database, require_tx, FEATURES)
+        self._own_store = Store(self._registry, database, require_tx, FEATURES)
+
+    @property
+    def _store(self) -> Store:
+        return self._own_store.here()
+
+    @property
+    def _database(self) -> Database:
+        return self._store.database
 
     @property
     def schema(self) -> str:
@@ -110,7 +127,18 @@ class Ledger:
 
     def configure(self, url: Source) -> None:
         """Set the database, or change it."""
-        self._store.configure(url)
+        self._own_store.configure(url)
+
+    def on(self, url: Source, *, sessionmaker: Any = None) -> Self:
+        """The same declarations on another database, with its own connections and handles.
+
+        In a handler, the first ledger and its tasks mean the database of the running job.
+        """
+        if not url or not isinstance(url, Hashable):
+            raise InvalidRequest("on takes the URL of a database, or its SQLAlchemy engine")
+        other = copy.copy(self)
+        other._own_store = self._own_store.on(url, sessionmaker)
+        return other
 
     def migrate(self) -> None:
         """Create or upgrade the schema. Safe to repeat, and from several processes at once."""
@@ -120,8 +148,9 @@ class Ledger:
         await in_own_thread(self.migrate)
 
     def close(self) -> None:
-        """Close idle connections. The ledger opens new ones if it is used again."""
-        self._database.close()
+        """Close idle connections, and those of `on`'s ledgers. Any use opens new ones."""
+        for store in (self._own_store, *self._own_store.others.values()):
+            store.database.close()
 
     @overload
     def task(
@@ -142,7 +171,7 @@ class Ledger:
         def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
             spec = task_spec(_name_of(function, name), rules, function, self._registry.limits)
             self._registry.add(spec)
-            return Task(self._store, spec)
+            return Task(self._own_store, spec)
 
         return declare if function is None else declare(function)
 
@@ -197,7 +226,7 @@ class Ledger:
                 _name_of(function, name), rules, function, self._registry.limits, *bounds
             )
             self._registry.add(spec)
-            return BulkTask(self._store, spec)
+            return BulkTask(self._own_store, spec)
 
         return declare if function is None else declare(function)
 
@@ -233,8 +262,8 @@ class Ledger:
     def ref(self, name: str) -> TaskRef[..., Any]:
         """A task by its name alone, to submit it without importing it."""
         if spec := self._registry.find(check_task_name(name)):
-            return TaskRef(self._store, {"task": name, **spec.rules.submit_options}, None)
-        return TaskRef(self._store, {"task": name}, None)
+            return TaskRef(self._own_store, {"task": name, **spec.rules.submit_options}, None)
+        return TaskRef(self._own_store, {"task": name}, None)
 
     def submit_many(self, requests: Iterable[Request[R]], *, tx: Any = UNSET) -> list[Job[R]]:
         """Accept all of the requests or none, and return their jobs in order."""
@@ -331,4 +360,4 @@ class Ledger:
 
         limits = max_jobs_per_child, max_memory_per_child
         settings = settings_from(queues, concurrency, lease, grace, db_connections, *limits)
-        return Relay(self._store, settings)
+        return Relay(self._own_store, settings)

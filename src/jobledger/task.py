@@ -19,14 +19,25 @@ T = TypeVar("T")
 Results: TypeAlias = Sequence[T | BaseException]
 
 
+class AnyLedger(Protocol):
+    _own_store: Store
+
+
 class TaskRef(Generic[P, R]):
     """Submits jobs of one task, with some options."""
+
+    # Whether `using` has named its ledger, which then holds in a handler too.
+    _has_ledger = False
 
     def __init__(
         self, store: Store, options: dict[str, Any], signature: Signature | None, tx: Any = UNSET
     ) -> None:
-        self._store, self._options, self._signature, self._tx = store, options, signature, tx
+        self._own_store, self._options, self._signature, self._tx = store, options, signature, tx
         self._encoded = encode_options(options)
+
+    @property
+    def _store(self) -> Store:
+        return self._own_store.here(self._has_ledger)
 
     @property
     def name(self) -> str:
@@ -35,16 +46,38 @@ class TaskRef(Generic[P, R]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r})"
 
-    def using(self, *, tx: Any = UNSET, **options: Unpack[SubmitOptions]) -> "TaskRef[P, R]":
-        """The same task with these options. `tx` is the transaction to submit in."""
+    def using(
+        self, *, tx: Any = UNSET, ledger: AnyLedger = UNSET, **options: Unpack[SubmitOptions]
+    ) -> "TaskRef[P, R]":
+        """The same task with these options. `tx` is the transaction to submit in, and `ledger`,
+        from `Ledger.on`, the database."""
+        store = self._own_store if ledger is UNSET else self._store_of(ledger)
         merged = with_options(self._options, options) if options else self._options
-        return TaskRef(self._store, merged, self._signature, self._tx if tx is UNSET else tx)
+        ref: TaskRef[P, R] = TaskRef(
+            store, merged, self._signature, self._tx if tx is UNSET else tx
+        )
+        ref._has_ledger = self._has_ledger or ledger is not UNSET
+        return ref
+
+    def _store_of(self, ledger: AnyLedger) -> Store:
+        store: Store | None = getattr(ledger, "_own_store", None)
+        if store is None or store.origin is not self._own_store.origin:
+            raise InvalidRequest(
+                f"ledger must be the one that declares {self.name}, or be made from it by "
+                f"ledger.on(url); this is {'another' if store else 'a'} {type(ledger).__name__}"
+            )
+        return store
 
     def request(self, /, *args: P.args, **kwargs: P.kwargs) -> Request[R]:
         """Check and encode a job, for `submit_many`, a batch or a schedule."""
         if self._tx is not UNSET:
             raise InvalidRequest(
                 "a request carries no tx; pass it to submit_many(requests, tx=...)"
+            )
+        if self._has_ledger:
+            raise InvalidRequest(
+                "a request carries no ledger; pass it to that ledger's submit_many, batch or "
+                "schedule"
             )
         return Request(self._encoded, self._encode(args, kwargs))
 

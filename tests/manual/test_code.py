@@ -81,7 +81,10 @@ def test_the_readme_s_program(database, tmp_path):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_a_page_s_code(page, database, reader, capsys):
+def test_a_page_s_code(page, database, reader, capsys, monkeypatch, new_database):
+    if page.name == "databases.md":
+        url = new_database().replace("postgresql:", "postgresql+psycopg:")
+        monkeypatch.setenv("EU_DATABASE_URL", url)
     for block in code_of(page):
         if block.language == "sql":
             database.execute(block.code)

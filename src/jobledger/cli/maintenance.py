@@ -3,7 +3,7 @@
 import click
 
 import jobledger
-from jobledger.cli import options
+from jobledger.cli import databases, options
 from jobledger.cli.output import escape, format_interval, print_json, print_table
 
 Rule = tuple[str, float | None]
@@ -15,12 +15,14 @@ _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 
 @click.command()
-@options.url_option
-@options.schema_option
-def migrate(url: str | None, schema: str) -> None:
+@databases.pass_ledgers
+def migrate(ledgers: "list[jobledger.Ledger]") -> None:
     """Create the schema, or bring it up to date."""
-    jobledger.Ledger(url, schema).migrate()
-    click.echo(f"Schema {schema} is up to date.")
+    answers = databases.ask_each(ledgers, jobledger.Ledger.migrate)
+    databases.print_each(
+        answers, lambda _: click.echo(f"Schema {ledgers[0].schema} is up to date.")
+    )
+    databases.raise_errors(answers)
 
 
 @click.command()
@@ -82,19 +84,22 @@ def retention(
 
 
 @click.command()
-@options.pass_ledger
-def doctor(ledger: "jobledger.Ledger", as_json: bool) -> None:
+@options.json_option
+@databases.pass_ledgers
+def doctor(ledgers: "list[jobledger.Ledger]", as_json: bool) -> None:
     """Check the schema, relays, faults, bloat and settings.
 
     Exits with 1 if it finds a problem.
     """
-    findings = ledger.admin.doctor()
-    if as_json:
-        print_json(findings)
-    else:
-        for check, level, detail, fix in findings:
-            click.echo(f"{click.style(f'{level:<8}', _COLOURS[level])}{check}: {escape(detail)}")
-            if fix:
-                click.echo(f"{'':<8}{escape(fix)}")
-    if any(finding.level == "problem" for finding in findings):
+    answers = databases.ask_each(ledgers, lambda ledger: ledger.admin.doctor())
+    databases.print_each(answers, _print_findings, "findings" if as_json else None)
+    databases.raise_errors(answers)
+    if any(finding.level == "problem" for answer in answers for finding in answer.value):
         raise SystemExit(1)
+
+
+def _print_findings(findings: "list[jobledger.admin.Finding]") -> None:
+    for check, level, detail, fix in findings:
+        click.echo(f"{click.style(f'{level:<8}', _COLOURS[level])}{check}: {escape(detail)}")
+        if fix:
+            click.echo(f"{'':<8}{escape(fix)}")

@@ -21,13 +21,27 @@ SETTLED = ("done", "failed", "cancelled")
 JOB_ID = click.IntRange(1, 2**63 - 1)
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 
-url_option = click.option("--url", metavar="URL", help="The database. [default: JOBLEDGER_URL]")
+
+def _only_url(context: click.Context, _: object, urls: tuple[str, ...]) -> str | None:
+    if len(urls) > 1:
+        raise click.BadParameter(f"{context.info_name} takes one database; run it once for each")
+    return urls[0] if urls else None
+
+
+url_option = click.option(
+    "--url",
+    multiple=True,
+    callback=_only_url,
+    metavar="URL",
+    help="The database. [default: JOBLEDGER_URL]",
+)
 schema_option = click.option(
     "--schema", default="jobledger", envvar="JOBLEDGER_SCHEMA", show_default=True, metavar="NAME"
 )
 log_format_option = click.option(
     "--log-format", default="text", type=click.Choice(["text", "json"]), show_default=True
 )
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 why_option = click.option("--why", metavar="TEXT", help="The reason, for the audit.")
 dry_run_option = click.option("--dry-run", is_flag=True, help="Only count the jobs.")
 
@@ -63,7 +77,7 @@ def pass_ledger(command: Command) -> Command:
 
     @url_option
     @schema_option
-    @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    @json_option
     @functools.wraps(command)
     def with_ledger(url: str | None, schema: str, **options: Any) -> None:
         with closing(jobledger.Ledger(url, schema)) as ledger:

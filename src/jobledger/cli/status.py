@@ -4,8 +4,8 @@ from contextlib import suppress
 import click
 
 import jobledger
-from jobledger.cli.options import pass_ledger
-from jobledger.cli.output import as_text, print_faults, print_heading, print_json, print_table
+from jobledger.cli import databases, options
+from jobledger.cli.output import as_text, print_faults, print_heading, print_table
 
 
 @click.command()
@@ -13,22 +13,26 @@ from jobledger.cli.output import as_text, print_faults, print_heading, print_jso
 @click.option(
     "--interval", default=2.0, type=click.FloatRange(0.1, 3600), show_default=True, help="Seconds."
 )
-@pass_ledger
-def status(ledger: "jobledger.Ledger", as_json: bool, watch: bool, interval: float) -> None:
+@options.json_option
+@databases.pass_ledgers
+def status(ledgers: "list[jobledger.Ledger]", as_json: bool, watch: bool, interval: float) -> None:
     """Show the queues, the relays and the faults."""
 
-    def show(status: "jobledger.admin.Status") -> None:
+    def show() -> list[databases.Answer]:
+        answers = databases.ask_each(ledgers, lambda ledger: ledger.admin.status())
         if watch and not as_json:
             click.clear()
-        (print_json if as_json else _print_status)(status)
+        databases.print_each(answers, _print_status, "status" if as_json else None)
+        return answers
 
-    first = ledger.admin.status()
+    first = show()
+    if not watch:
+        databases.raise_errors(first)
     with suppress(KeyboardInterrupt):
-        show(first)
         while watch:
             time.sleep(interval)
             try:
-                show(ledger.admin.status())
+                show()
             except jobledger.DatabaseUnavailable as error:
                 click.echo(as_text(error), err=True)
 

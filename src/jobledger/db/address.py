@@ -68,6 +68,13 @@ class Address:
         """Whether it is worth some processor time to save a round trip."""
         return 0.001 < self.round_trip < math.inf
 
+    @property
+    def place(self) -> tuple[str, ...]:
+        """Equal for two addresses that plainly name one database. Others may do so too."""
+        get = self.settings.get
+        server = get("service", ""), get("host", ""), get("hostaddr", ""), get("port") or 5432
+        return *map(str, server), get("dbname") or get("user", "")
+
     def require_writable(self) -> None:
         """From now on pass over standbys, among the hosts and the addresses of their names."""
         self.settings.setdefault("target_session_attrs", "read-write")

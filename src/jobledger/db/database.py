@@ -47,6 +47,8 @@ class Database:
         # What `run.db` follows. Pointing the ledger at a URL, as a test does, leaves these.
         self.declared_source, self.sessionmaker = source, sessionmaker
         self.engine = _engine_in(source)
+        # An engine that `run.db` follows even though the sessionmaker is bound to another.
+        self.own_engine: Any = None
         self.ledger_id = ""
         self.identity = Identity("", "", False)
         # Whether a pooler such as PgBouncer stands in between.
@@ -71,6 +73,20 @@ class Database:
         self._idle_async.abandon()
         self.notifier = Notifier(self.connection)
         self.watch = Watch(self)
+
+    def on(self, source: Source, sessionmaker: Any) -> "Database":
+        """Another database. There `run.db` follows what is given here, or else what it does now."""
+        if sessionmaker is not None:
+            return Database(source, self.declared_schema, self.release, sessionmaker)
+        other = Database(
+            self.declared_source, self.declared_schema, self.release, self.sessionmaker
+        )
+        other.configure(source)
+        other.own_engine = _engine_in(source)
+        return other
+
+    def has_address_of(self, other: "Database") -> bool:
+        return (self.schema, self.address.place) == (other.schema, other.address.place)
 
     def configure(self, source: "Source | dict[str, Any] | None") -> None:
         with self._lock:

@@ -63,6 +63,8 @@ class RunningHandler(Protocol):
     def passed_on(self, store: "Store") -> dict[str, Any]:
         """The options that the jobs which it submits inherit."""
 
+    @property
+    def store(self) -> "Store | None": ...
     def belongs_to(self, store: "Store") -> bool: ...
     def loop_from_thread(self) -> asyncio.AbstractEventLoop | None: ...
     @property
@@ -99,8 +101,32 @@ class Store:
         self.registry, self.database = registry, database
         self._require_tx, self._features = require_tx, features
         self._stored_bounds: dict[str, int] = {}
+        # The store that the application declared, and those that `on` has made of it.
+        self.origin = self
+        self.others: dict[tuple[Source, Any], Store] = {}
         database.in_handler = running.get
         Store.every.add(self)
+
+    def on(self, source: Source, sessionmaker: Any = None) -> "Store":
+        """The same declarations on another database."""
+        origin, key = self.origin, (source, sessionmaker)
+        if key not in origin.others:
+            database = origin.database.on(source, sessionmaker)
+            other = Store(self.registry, database, self._require_tx, self._features)
+            other.origin = origin
+            origin.others.setdefault(key, other)
+        return origin.others[key]
+
+    def here(self, is_named: bool = False) -> "Store":
+        """The store that a call on this one means. In a handler the origin, unless it is named,
+        means the run's; so does any store at the run's address."""
+        origin = self.origin
+        served = handler.store if origin.others and (handler := running.get()) else None
+        if served is None or served is self or served.origin is not origin:
+            return self
+        if self is origin and not is_named:
+            return served
+        return served if self.database.has_address_of(served.database) else self
 
     def configure(self, source: "Source | dict[str, Any] | None") -> None:
         self.database.configure(source)
@@ -158,9 +184,9 @@ class Store:
         if handler is not None and handler.belongs_to(self):
             return handler
         if handler is not None or self._require_tx:
-            cause = (
-                "the handler belongs to another Ledger" if handler else "the ledger has require_tx"
-            )
+            cause = "the ledger has require_tx"
+            if handler is not None:
+                cause = "the handler belongs to another Ledger, and cannot commit with this one"
             raise InvalidRequest(f"{cause}: pass tx=your_session, or tx=None to commit at once")
         if _owners and _owner.get() != os.getpid():
             raise InvalidRequest(

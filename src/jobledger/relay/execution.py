@@ -145,6 +145,10 @@ class Execution(Scope):
             options["group"] = claim.group
         return options
 
+    @property
+    def store(self) -> Store:
+        return self.context.store
+
     def belongs_to(self, store: Store) -> bool:
         return self.context.store is store
 

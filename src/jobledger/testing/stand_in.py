@@ -116,6 +116,10 @@ class StandInRun:
     def loop_from_thread(self) -> None:
         return None
 
+    @property
+    def store(self) -> None:
+        return None
+
     def belongs_to(self, store: object) -> bool:
         return True
 

@@ -52,7 +52,7 @@ class RunConnections:
         self._unused: dict[Any, float] = {}
         self._sessions = Sessions(database.sessionmaker)
         # The engine whose listeners and options they follow.
-        self._app_engine = self._sessions.engine or database.engine
+        self._app_engine = database.own_engine or self._sessions.engine or database.engine
 
     async def try_out(self, is_async: bool) -> None:
         """Raises whatever of the application's engine and sessions `run.db` cannot follow."""

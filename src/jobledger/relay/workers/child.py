@@ -45,6 +45,7 @@ def settings_message(context: RunContext) -> dict[str, Any]:
     logs_json = any(isinstance(each.formatter, JsonFormatter) for each in logging.root.handlers)
     return {
         "settings": database.address.settings,
+        "made_by_on": _as_given_to_on(context.store),
         "has_engine": database.address.engine is not None,
         "schema": database.schema,
         "declared_schema": database.declared_schema,
@@ -61,6 +62,27 @@ def settings_message(context: RunContext) -> dict[str, Any]:
         "log_level": logging.root.level,
         "log_format": "json" if logs_json else "text",
     }
+
+
+def _as_given_to_on(store: Store) -> list[Any] | None:
+    """What another process knows it by: its URL, and whether it has an engine or sessions."""
+    for (source, sessionmaker), other in store.origin.others.copy().items():
+        if other is store:
+            has_objects = hasattr(source, "pool") or sessionmaker is not None
+            return [str(getattr(source, "url", source)), has_objects]
+    return None
+
+
+def _find_other(origin: Store, given: list[Any]) -> Store:
+    for other in origin.others.values():
+        if _as_given_to_on(other) == given:
+            return other
+    if given[1]:
+        raise LedgerError(
+            "its imports do not make the relay's ledger.on(...), whose engine or sessionmaker "
+            "run.db must follow; call that at the top of a module, and ledger.include() the module"
+        )
+    return origin.on(given[0])
 
 
 def _ending(execution: Execution) -> list[Any]:
@@ -139,7 +161,10 @@ class Worker:
             ]
             if not stores:
                 raise LedgerError(f"importing {request['module']} does not declare {name}")
-            database = stores[0].database
+            store = stores[0].origin
+            if settings["made_by_on"]:
+                store = _find_other(store, settings["made_by_on"])
+            database = store.database
             database.schema = settings["schema"]
             engine = database.source
             database.configure(settings["settings"])
@@ -147,7 +172,7 @@ class Worker:
                 database.address.engine = engine  # It knows the password, once that has changed.
             database.ledger_id, database.pooled = settings["ledger_id"], settings["pooled"]
             database.identity = Identity(*settings["identity"])
-            self._context = self._new_context(stores[0])
+            self._context = self._new_context(store)
         self._check_middleware(self._context.store.registry)
         if self._lifespans is None:
             self._lifespans = self._enter_lifespans(self._context.store.registry)
