@@ -20,7 +20,7 @@ from jobledger import Ledger
 SESSIONS = int(os.environ.get("JOBLEDGER_BENCH_SESSIONS", "10000"))
 # Longer than the lease, so that an agent whose heartbeats were late would be ended.
 SECONDS = float(os.environ.get("JOBLEDGER_BENCH_SECONDS", "17"))
-SCHEMA, TOKEN = "bench", "bench"
+SCHEMA, TOKEN = "bench", "a-token-for-benchmarks"
 BEAT_EVERY = 5
 BATCH, REPORTERS = 100, 8
 

@@ -144,6 +144,12 @@ def _changes() -> list[str]:
         alter table _subscription add only_task text;
         alter table _audit add role text;
         alter table _audit alter role set default session_user;
+        create table _token (
+            name text collate "C" primary key, digest bytea not null unique, access text[] not null,
+            tasks text[], created_at timestamptz not null, created_by text not null);
+        create table _submitter (
+            job_id bigint primary key, who text not null, role text not null, only_tasks jsonb);
+        alter table _incarnation add only_tasks text[];
         alter table _outcome alter result set compression default,
             add failures integer not null default 0, add crashes integer not null default 0;
         alter table _checkpoint alter result set compression default;

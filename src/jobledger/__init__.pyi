@@ -2,6 +2,7 @@ from .core.owner import ScheduledWake as ScheduledWake
 from .core.owner import UserRequested as UserRequested
 from .core.retry import Backoff as Backoff
 from .engine.submit.requests import Request as Request
+from .errors import AccessDenied as AccessDenied
 from .errors import Busy as Busy
 from .errors import DatabaseUnavailable as DatabaseUnavailable
 from .errors import DeliveryError as DeliveryError

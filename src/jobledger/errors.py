@@ -15,6 +15,10 @@ class SchemaError(LedgerError):
     """The database does not hold the schema that this version needs."""
 
 
+class AccessDenied(LedgerError):
+    """The database role, or the token, lacks the access that this takes."""
+
+
 class DatabaseUnavailable(LedgerError):
     """The database could not be reached, or its reply was lost."""
 

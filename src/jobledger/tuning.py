@@ -32,6 +32,8 @@ class Tuning:
     fork_check_timeout: float = 3.0
     # For each lifespan's code after its `yield`.
     lifespan_exit_timeout: float = 5.0
+    # How long a server goes on believing a token without asking the database.
+    token_memory: float = 1.0
     # How long `migrate` keeps trying for its locks.
     migrate_timeout: float = 600.0
     # `migrate` installs functions that fail on a name that is both a variable and a column.

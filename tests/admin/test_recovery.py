@@ -3,11 +3,13 @@ import signal
 import uuid
 from datetime import UTC, datetime
 
+import psycopg
 import pytest
 
 from jobledger.admin import recovery
 from jobledger.engine.claim.claims import claim_jobs
 from jobledger.engine.claim.lanes import Lane
+from jobledger.engine.settle.lookups import RELEASE
 from jobledger.options import rules_from, stored_options
 from jobledger.testing import advance
 from tests.commands import invoke
@@ -55,6 +57,29 @@ def standing(sql):
     query = """select j.task, coalesce(o.stage, j.waiting_on, j.state), count(*)
         from jobs j left join outbox o on o.job_id = j.id and o.kind = 'start' group by 1, 2"""
     return lambda: {(task, state): count for task, state, count in sql(query)}
+
+
+def test_the_repair_role_recovers_and_can_write_nothing_else_that_way(
+    strand, standing, sql, role, cli, connect, schema
+):
+    dead, alive = strand(plain=2, once=1), strand(dead=False, other=1)
+    assert "grant_access" in cli("recover", "--apply", url=role("read"), code=1)
+    url = role("repair")
+    frozen, working = (connect(application_name=f"jobledger {each}") for each in (dead, alive))
+    frozen.execute("select from _live_run where incarnation = %s for update", [dead])
+    working.execute("select")
+    assert cli("recover", "--apply", "--json", url=url)["done"] == {"rerun": 2, "hold": 1}
+    assert cli("recover", "--apply", "--held", "--fail", "--json", url=url)["done"] == {"fail": 1}
+    assert sql("select distinct role from audit") == [(role.name,)]
+
+    decision = {"source": "live_run", "target": "outcome", "state": "failed", "incarnation": alive}
+    write = f"select {schema}._write_recovery(%s, '{{4}}', '{{1}}', '', 'recover_fail', null, null)"
+    with psycopg.connect(url, autocommit=True) as theirs:
+        theirs.execute(RELEASE.versioned(f"select {schema}._end_dead_backends(%s)"), [[alive]])
+        with pytest.raises(psycopg.errors.InvalidParameterValue):
+            theirs.execute(RELEASE.versioned(write), [json.dumps(decision)])
+    working.rollback()
+    assert standing() == {("plain", "ready"): 2, ("once", "failed"): 1, ("other", "running"): 1}
 
 
 def test_it_shows_first_and_reruns_held_jobs_only_when_asked(recover, strand, standing, sql):

@@ -3,28 +3,11 @@ from contextlib import closing
 import psycopg
 import pytest
 from psycopg.errors import InsufficientPrivilege
-from sqlalchemy import make_url
 
 from jobledger import JobCancelled, Ledger, LedgerError, current_run
 from jobledger.engine.settle.lookups import RELEASE
 
 SECRET = "hunter2"
-
-
-@pytest.fixture
-def role(sql, schema, postgres_url):
-    """Gives a new role the access, and returns its URL."""
-    name = f"{schema}-Role"
-    sql(f"create role \"{name}\" login password 'test'")
-
-    def role(access):
-        sql("select grant_access(%s, %s)", name, access)
-        url = make_url(postgres_url).set(username=name, password="test")
-        return url.render_as_string(hide_password=False)
-
-    role.name = name
-    yield role
-    sql(f'drop owned by "{name}"; drop role "{name}"')
 
 
 def connect_as(url, schema):
@@ -140,6 +123,7 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
         assert callable_entries(connection) == {
             "describe_ledger",
             "_is_migrated",
+            "_find_token",
             "_read_clock",
             "_count_backlog",
             "_find_faults",

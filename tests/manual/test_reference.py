@@ -112,7 +112,9 @@ def test_every_option():
 def test_every_command_with_its_options(name):
     filters = re.search("FILTERS are.*", section(PAGE, "Commands"))[0]
     text = row("Commands", name).replace("FILTERS", filters)
-    parameters = main.get_command(None, name).params
+    command = main.get_command(None, name)
+    commands = command.commands.values() if isinstance(command, click.Group) else [command]
+    parameters = [parameter for each in commands for parameter in each.params]
     options = {p.opts[0] for p in parameters if isinstance(p, click.Option)}
     assert options - {"--url", "--schema", "--json"} == set(re.findall(r"`(--[\w-]+)`", text))
 

@@ -64,9 +64,9 @@ def test_a_new_token_voids_a_cookie(client, postgres_url, ledger, tmp_path):
     client.sign_in()
     (value,) = client.cookies.values()
     where = "--url", postgres_url, "--schema", ledger.schema
-    with serving(tmp_path, *where, token="another-token") as server:
+    with serving(tmp_path, *where, token="another-token-for-tests") as server:
         other = Client(server.port)
-        other.post("/sign-in", token="another-token")
+        other.post("/sign-in", token="another-token-for-tests")
         assert other.get("/").status == 200
         other.cookies = dict.fromkeys(other.cookies, value)
         assert other.get("/").status == 401

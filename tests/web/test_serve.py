@@ -65,7 +65,9 @@ def test_a_missing_extra_is_a_clear_error():
     assert "jobledger[web]" in refusal(sys.executable, "-c", program, "serve")
 
 
-@pytest.mark.parametrize("token", [None, "", "two words"])
+@pytest.mark.parametrize(
+    "token", [None, "", "a", "x" * 15, "two words and more words", "jl_" + "0" * 64]
+)
 def test_the_app_is_never_open(ledger, monkeypatch, token):
     monkeypatch.delenv("JOBLEDGER_TOKEN", raising=False)
     with pytest.raises(InvalidRequest, match="JOBLEDGER_TOKEN"):

@@ -1,5 +1,6 @@
 """Queries and repairs for operators, as `ledger.admin`. Provisional: a release may change them."""
 
+from jobledger.admin.access import TokenRow as TokenRow
 from jobledger.admin.api import Admin as Admin
 from jobledger.admin.doctor import Finding as Finding
 from jobledger.admin.orphans import OrphanGroup as OrphanGroup

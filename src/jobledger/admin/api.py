@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import IO
 
+from jobledger.admin.access import Access
 from jobledger.admin.doctor import Doctor
 from jobledger.admin.orphans import RecoveryOptions
 from jobledger.admin.recovery import Recovery
@@ -17,7 +18,7 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.batches.importing import Imported, import_lines
 
 
-class Admin(Repairs, Retention, Doctor):
+class Admin(Access, Repairs, Retention, Doctor):
     """Everything that the command line and the dashboard do. Provisional. Each method blocks."""
 
     def recovery(

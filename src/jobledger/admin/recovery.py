@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jobledger.admin.orphans import OrphanGroup, RecoveryOptions, find_orphans, recover_page
 from jobledger.clock import monotonic
 from jobledger.db.database import Database
-from jobledger.db.operation import call, rows_of
+from jobledger.db.operation import array, call, rows_of
 from jobledger.relay.liveness_lock import LivenessLock
 from jobledger.tuning import tuning
 
@@ -49,7 +49,7 @@ class Recovery:
         if not (groups := [group for group in plan if group.action != "keep"]):
             return counts
         dead = list({group.incarnation or "" for group in groups if not group.held})
-        self._run(rows_of(call("_end_backends", dead, None)))
+        self._run(rows_of(call("_end_dead_backends", array(dead))))
         done, total = 0, sum(len(group.job_ids) for group in groups)
         for group in groups:
             for start in range(0, len(group.job_ids), PAGE):

@@ -46,6 +46,9 @@ end $$;
 create function _end_if_silent(silent uuid, last_seen timestamptz, cause text, who text, why text)
 returns void language plpgsql @entry as $$
 begin
+    if cause is null or cause not in ('proven_dead', 'lease_expired') then
+        perform _raise_invalid(format('the cause must be proven_dead or lease_expired, not %L', cause));
+    end if;
     perform from _incarnation where id = silent and renewed_at = last_seen for no key update skip locked;
     if found then
         perform _add_to_audit(cause, null, ended::text, who, why) from _end_incarnations(array[silent], cause) ended;
@@ -57,8 +60,15 @@ create function _write_recovery(
     decision json, job_ids bigint[], sequences bigint[], errors text, action text, who text, why text
 ) returns bigint[] language plpgsql @entry as $$
 declare
-    missed bigint[] := (_write_decision(decision, job_ids, sequences, errors => errors)).missed;
+    missed bigint[];
 begin
+    -- The access `repair` may call this, and must not come by every other write through it.
+    if (decision ->> 'source' = 'live_run' and decision ->> 'state' <> 'done' and action ^@ 'recover_'
+        and (select ended_at is not null from _incarnation where id = (decision ->> 'incarnation')::uuid)) is not true
+    then
+        perform _raise_invalid('this only recovers the runs of an incarnation that has ended');
+    end if;
+    missed := (_write_decision(decision, job_ids, sequences, errors => errors)).missed;
     perform _add_to_audit(
         action, array(select unnest(job_ids) except select unnest(missed)), decision ->> 'incarnation', who, why);
     return missed;
@@ -74,3 +84,12 @@ declare
 begin
     return (select count(*) from _repair_jobs(command, held, who, why));
 end $$;
+
+-- With the owner's rights, since the backends are its own; but only those of incarnations that have ended.
+create function _end_dead_backends(ids uuid[]) returns void language plpgsql @entry as $$
+begin
+    perform _end_backends(_keep_ended(ids), null);
+end $$;
+
+grant execute on function _list_leases, _group_orphans, _load_situations, _end_if_silent to repair;
+grant execute on function _write_recovery, _repair_held, _end_dead_backends, _clear_incarnations to repair;

@@ -42,3 +42,13 @@ create table _pruned_chunk (
     tasks text[] not null,
     audit_ids bigint[] not null
 );
+
+-- The server's tokens. `digest` is the SHA-256 of the secret, and null `tasks` is every task.
+create table _token (
+    name text collate "C" primary key,
+    digest bytea not null unique,
+    access text[] not null,
+    tasks text[],
+    created_at timestamptz not null,
+    created_by text not null
+);

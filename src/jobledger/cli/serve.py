@@ -23,18 +23,27 @@ PORT = click.IntRange(0, 65535)
 @schema_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=8000, type=PORT, show_default=True, help="0 takes a free one.")
+@click.option("--prefix", default="", metavar="PATH", help="Serve under this path, such as /ops.")
 @log_format_option
 def serve(
-    target: str | None, url: str | None, schema: str, host: str, port: int, log_format: str
+    target: str | None,
+    url: str | None,
+    schema: str,
+    host: str,
+    port: int,
+    prefix: str,
+    log_format: str,
 ) -> None:
     """Serve the dashboard, the metrics and the JSON API.
 
     The token is JOBLEDGER_TOKEN. If that is not set, a new one is made and printed.
+    `jobledger token create` makes others, with less access.
     """
     try:
         import uvicorn
 
         from jobledger.web import create_app
+        from jobledger.web.proxies import check_prefix, under_prefix
     except ModuleNotFoundError as error:
         raise click.ClickException(
             f"serve needs {error.name}; run: pip install 'jobledger[web]'"
@@ -43,7 +52,8 @@ def serve(
     ledger = import_ledger(target, url) if target else jobledger.Ledger(url, schema)
     given_token = os.environ.get("JOBLEDGER_TOKEN")
     token = given_token or secrets.token_urlsafe(24)
-    app = create_app(ledger, token)
+    prefix = check_prefix(prefix)
+    app = under_prefix(create_app(ledger, token), prefix)
     ledger.admin.check_schema()
     log_to_stderr("INFO", log_format)
     config = uvicorn.Config(
@@ -61,7 +71,7 @@ def serve(
     _allow_many_connections()
     with _listen(host, port) as listener:
         address = f"[{host}]" if ":" in host else host
-        click.echo(f"Serving on http://{address}:{listener.getsockname()[1]}/")
+        click.echo(f"Serving on http://{address}:{listener.getsockname()[1]}{prefix}/")
         if not given_token:
             click.echo(f"Token: {token}")
         with suppress(KeyboardInterrupt):

@@ -37,9 +37,30 @@ end $$;
 
 comment on function revoke_access is 'Takes back all that grant_access gave the role.';
 
--- Arguments, results and errors show only to a role that may read them in the table.
+-- What `grant_access` has given the caller. The owner has them all, and `owner`.
+create function _list_access() returns text[] language sql stable set search_path from current as $$
+    select array(
+        select attname::text from pg_attribute
+        where attrelid = '_access'::regclass and attnum > 0 and has_column_privilege(attrelid, attnum, 'references')
+        union all
+        select 'owner' from pg_class where oid = '_access'::regclass and pg_has_role(relowner, 'usage'))
+$$;
+
+grant execute on function _list_access to submit, follow, signal, read, repair;
+
+-- The name for the audit. db/callers.py makes the settings that this file reads.
+create function _who(given text) returns text language sql stable
+return coalesce(given, nullif(current_setting('jobledger.who', true), ''), session_user);
+
+-- The only tasks whose jobs the caller may displace, as a JSON array; null for all.
+create function _callers_tasks() returns jsonb language sql stable
+return nullif(current_setting('jobledger.only_tasks', true), '')::jsonb;
+
+-- Arguments, results and errors show only to a role that may read them in the table, and not while
+-- it acts for someone who may not. Inside an `@entry` function the role is the owner.
 create function _shows_payloads() returns boolean language sql stable parallel safe
-return has_column_privilege('_job'::regclass, 'args', 'select');
+return has_column_privilege('_job'::regclass, 'args', 'select')
+    and current_setting('jobledger.hide_payloads', true) is distinct from 'on';
 
 create function _shown_error(error text) returns text language sql stable parallel safe
 return case when error is null or _shows_payloads() then error else '(hidden)' end;

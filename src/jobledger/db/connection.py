@@ -14,11 +14,13 @@ from psycopg import errors
 
 from jobledger.clock import monotonic
 from jobledger.db.address import Address
+from jobledger.db.callers import caller, set_caller
 from jobledger.db.green_threads import GreenConnection, patching_library
 from jobledger.db.operation import Operation, Query, Rows, T, adrive, drive, rows_of, same
 from jobledger.db.release import Schema
 from jobledger.db.watchdog import is_stale, watchdog
 from jobledger.errors import (
+    AccessDenied,
     DatabaseUnavailable,
     InvalidRequest,
     JobNotFound,
@@ -58,6 +60,12 @@ def ledger_error(error: Any, schema: Schema) -> LedgerError:
         )
     if state == errors.InvalidParameterValue.sqlstate:
         return InvalidRequest(message)
+    if state == errors.InsufficientPrivilege.sqlstate:
+        message = message.replace(f"_{schema.release.hash}", "")
+        return AccessDenied(
+            f"the database refused: {message}; connect as the schema's owner, or have it give "
+            "this role more with grant_access"
+        )
     if state == errors.NoDataFound.sqlstate:
         return JobNotFound(message)
     if isinstance(error, psycopg.OperationalError) or state in (_READ_ONLY, _IDLE_TOO_LONG):
@@ -152,13 +160,15 @@ class _BaseConnection:
                 ]
                 yield self._cursor.execute(_SET_TIMEOUTS, limits)
                 self._server_timeout = self.timeout
-            if not self._read_committed:
+            if settings := caller.get():
+                yield self._cursor.execute(_BEGIN + set_caller(settings), prepare=False)
+            elif not self._read_committed:
                 yield self._cursor.execute(_BEGIN, prepare=False)
             sent_at = monotonic()
             yield self._cursor.execute(self._text(query), query.params)
             self.address.round_trip = min(self.address.round_trip, monotonic() - sent_at)
             rows: Rows = yield self._cursor.fetchall()
-            if not self._read_committed:
+            if settings or not self._read_committed:
                 yield self._connection.commit()
         except BaseException as error:
             raise self._failed(error) from None

@@ -1,26 +1,56 @@
 """The dashboard, metrics and JSON API, as one ASGI app. Needs the extra `web`."""
 
+from collections.abc import Awaitable, Callable, Sequence
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.routing import Mount
+from starlette.requests import Request
+from starlette.routing import BaseRoute, Mount
+from starlette.types import Lifespan
 
 from jobledger import Ledger, LedgerError
-from jobledger.web.api import create_api
+from jobledger.web.api import Api
 from jobledger.web.dashboard.routes import Dashboard
+from jobledger.web.dashboard.signing_in import HostSignIn, TokenSignIn, User
 from jobledger.web.monitoring import Monitoring
-from jobledger.web.tokens import check_token
+from jobledger.web.tokens import Tokens
 
-__all__ = ["create_app"]
+__all__ = ["User", "create_app", "create_dashboard"]
 
 
 def create_app(ledger: Ledger, token: str | None = None) -> Starlette:
     """The ASGI app of `jobledger serve`. Without `token`, it reads JOBLEDGER_TOKEN."""
-    token = check_token(token)
-    api = create_api(ledger, token)
-    dashboard = Dashboard(ledger, token)
-    monitoring = Monitoring(ledger.admin, token)
-    return Starlette(
-        routes=[Mount("/api", api), *monitoring.routes(), *dashboard.routes()],
+    tokens = Tokens(ledger, token)
+    api, monitoring = Api(ledger, tokens), Monitoring(ledger.admin, tokens)
+    dashboard = Dashboard(ledger, TokenSignIn(tokens))
+    return _app_of(dashboard, [Mount("/api", api), *monitoring.routes()], lambda _: api.running())
+
+
+def create_dashboard(
+    ledger: Ledger,
+    user: Callable[[Request], User | Awaitable[User | None] | None],
+    *,
+    secret: str,
+    sign_in_url: str | None = None,
+) -> Starlette:
+    """The dashboard alone, behind your own sign-in. It takes no token and needs no lifespan.
+
+    `user`, plain or async, says who sent a request. For None, the browser goes to `sign_in_url`
+    with the page in `next`, or else is refused. `secret` signs forms and cookies.
+    """
+    return _app_of(Dashboard(ledger, HostSignIn(user, secret, sign_in_url)))
+
+
+def _app_of(
+    dashboard: Dashboard,
+    routes: Sequence[BaseRoute] = (),
+    lifespan: Lifespan[Starlette] | None = None,
+) -> Starlette:
+    app = Starlette(
+        routes=[*routes, *dashboard.routes()],
         exception_handlers={HTTPException: dashboard.error_page, LedgerError: dashboard.error_page},
-        lifespan=lambda app: api.running(),
+        lifespan=lifespan,
     )
+    # Starlette's redirect names a scheme and a host, and behind a proxy both may be wrong.
+    app.router.redirect_slashes = False
+    return app

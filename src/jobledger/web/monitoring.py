@@ -1,5 +1,6 @@
 """For machines: Prometheus metrics, and the health of the relays."""
 
+from anyio import from_thread
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from starlette.requests import Request
@@ -8,33 +9,47 @@ from starlette.routing import Route
 
 from jobledger.admin import Admin
 from jobledger.errors import InvalidRequest, LedgerError
-from jobledger.web.tokens import has_bearer
+from jobledger.web.tokens import Tokens, bearer_of
 
 STAGES = ("ready", "running", "scheduled", "waiting", "held")
 FILTERS = ("host", "queue", "task")
 
 
 class Monitoring:
-    def __init__(self, admin: Admin, token: str) -> None:
-        self._admin, self._token = admin, token
+    def __init__(self, admin: Admin, tokens: Tokens) -> None:
+        self._admin, self._tokens = admin, tokens
 
     def routes(self) -> list[Route]:
         return [Route("/metrics", self._metrics), Route("/health", self._health)]
 
-    def _metrics(self, request: Request) -> Response:
-        if not has_bearer(request.headers, self._token):
-            return _unauthorized()
+    def _refusal(self, request: Request) -> Response | None:
+        """None if the request's token has the access `metrics`."""
         try:
-            text = generate_latest(self)
+            token = from_thread.run(self._tokens.find, bearer_of(request.headers))
+        except LedgerError:
+            return JSONResponse({"status": "no_database"}, 503)
+        if token is None:
+            return _unauthorized()
+        if "metrics" not in token.access:
+            return JSONResponse({"error": f"the token {token.name} lacks the access metrics"}, 403)
+        return None
+
+    def _metrics(self, request: Request) -> Response:
+        if refusal := self._refusal(request):
+            return refusal
+        try:
+            with self._admin.acting_as(None, payloads=False):
+                text = generate_latest(self)
         except LedgerError as error:
             return JSONResponse({"error": str(error)}, 503)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     def _health(self, request: Request) -> Response:
         """Anyone may learn whether a relay works. Names and errors take the token."""
-        params, is_trusted = request.query_params, has_bearer(request.headers, self._token)
-        if params and not is_trusted:
-            return _unauthorized()
+        params, refusal = request.query_params, self._refusal(request)
+        if params and refusal:
+            return refusal
+        is_trusted = refusal is None
         try:
             if set(params) - set(FILTERS):
                 raise InvalidRequest(f"the filters are {', '.join(FILTERS)}")
@@ -85,7 +100,7 @@ class Monitoring:
 
 
 def _unauthorized() -> Response:
-    error = {"error": "send the server's token as `Authorization: Bearer TOKEN`"}
+    error = {"error": "send a token as `Authorization: Bearer TOKEN`"}
     return JSONResponse(error, 401, {"WWW-Authenticate": "Bearer"})
 
 

@@ -1,14 +1,21 @@
 """Making due jobs ready, cancelling expired ones, and deciding conflicts on keys."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from jobledger.core.decisions import DISPLACES, Command
+from jobledger.core.decisions import DISPLACES, Command, Input
 from jobledger.core.owner import OnBusy
-from jobledger.db.operation import Operation, array, call, run_call
-from jobledger.engine.settle.situations import LoadedJob
-from jobledger.engine.settle.writing import Change, WriteResult, change_jobs, lane_heads
+from jobledger.db.operation import SEPARATOR, Operation, array, call, run_call
+from jobledger.engine.settle.situations import LoadedJob, Situation, load_situations
+from jobledger.engine.settle.writing import (
+    Change,
+    WriteResult,
+    change_jobs,
+    encode_decision,
+    lane_heads,
+)
 from jobledger.engine.store import BackgroundWork, Step, Store
 
 MAX_ROWS = 1000
@@ -68,14 +75,22 @@ def decide_conflicts(chosen: list[int] | None = None) -> Operation[WriteResult]:
     # A `replace` outranks the others, so they wait until it has reached all of its rivals.
     replacing = {each["key"]: each for each in unfinished if each["on_busy"] == OnBusy.REPLACE}
     found = [
-        (*_displaced(conflict), conflict["key"])
+        (*_displaced(conflict), conflict)
         for conflict in conflicts or ()
         if replacing.get(conflict["key"], conflict) is conflict
     ]
-    for job_ids, change, key in sorted(found, key=lambda each: _PRECEDENCE.index(each[1].given)):
+    # For each job that one of another task displaces, that one.
+    recorded: dict[int, int | None] = {}
+    found.sort(key=lambda each: _PRECEDENCE.index(each[2].given))
+    for by, job_ids, change, conflict in found:
         changes |= dict.fromkeys(job_ids, change)
-        keys |= dict.fromkeys(job_ids, key)
-    written, job_ids = WriteResult(), list(changes)
+        keys |= dict.fromkeys(job_ids, conflict["key"])
+        task = _task_of(conflict, by)
+        recorded |= {id_: by if _task_of(conflict, id_) != task else None for id_ in job_ids}
+    written = yield from _displace_with_record(
+        {job_id: (by, changes.pop(job_id)) for job_id, by in recorded.items() if by}
+    )
+    job_ids = list(changes)
     for start in range(0, len(job_ids), 5 * MAX_ROWS):
         part = job_ids[start : start + 5 * MAX_ROWS]
         written.add((yield from change_jobs(part, lambda job: changes[job.job_id])))
@@ -86,13 +101,44 @@ def decide_conflicts(chosen: list[int] | None = None) -> Operation[WriteResult]:
     return written
 
 
-def _displaced(conflict: dict[str, Any]) -> tuple[list[int], Change]:
+def _displaced(conflict: dict[str, Any]) -> tuple[int, list[int], Change]:
+    """The job that prevails, those that give way to it, and what becomes of them."""
     newcomer, rivals = conflict["job_id"], conflict["rivals"]
     if conflict["kind"] == "wake":
         newest = max([newcomer, *rivals])
         change = Change(Command.SUPERSEDE, error=f"superseded by job {newest}")
-        return [rival for rival in rivals if rival != newest], change
+        return newest, [rival for rival in rivals if rival != newest], change
     command = DISPLACES[OnBusy(conflict["on_busy"])]
     if command is Command.MERGE:
-        return rivals, Change(command, merge_into=newcomer)
-    return rivals, Change(command, error=f"replaced by job {newcomer}")
+        return newcomer, rivals, Change(command, merge_into=newcomer)
+    return newcomer, rivals, Change(command, error=f"replaced by job {newcomer}")
+
+
+def _task_of(conflict: dict[str, Any], job_id: int) -> str:
+    return str((conflict["other_tasks"] or {}).get(str(job_id), conflict["task"]))
+
+
+def _displace_with_record(displaced: dict[int, tuple[int, Change]]) -> Operation[WriteResult]:
+    """`displaced` has, for each job, the one that displaces it and the change."""
+    written = WriteResult()
+    if not displaced:
+        return written
+    alike: defaultdict[tuple[Situation, Input], list[LoadedJob]] = defaultdict(list)
+    for job in (yield from load_situations(displaced)):
+        alike[job.situation, displaced[job.job_id][1].given].append(job)
+    for (before, command), group in alike.items():
+        if (decision := encode_decision(before, before.decide(command))) is None:
+            continue
+        for start in range(0, len(group), 5 * MAX_ROWS):
+            jobs = group[start : start + 5 * MAX_ROWS]
+            newcomers, changes = zip(*(displaced[job.job_id] for job in jobs), strict=True)
+            ((missed, lanes),) = yield call(
+                "_write_displacement",
+                decision,
+                array(job.job_id for job in jobs),
+                array(job.sequence for job in jobs) if before.source == "live_run" else None,
+                SEPARATOR.join(change.error for change in changes),
+                *(str(command), array(newcomers)),
+            )
+            written.add(WriteResult(len(jobs) - len(missed), missed, lane_heads(lanes)))
+    return written

@@ -3,6 +3,7 @@
 
 -- The `chosen` join and wake notices, or else the oldest, and for each new job the `rivals` that it may
 -- displace. The jobs share a bound on those that wait ahead of them; `has_more` if one has reached it.
+-- `other_tasks` has the task of each rival whose task is not the new job's.
 create function _find_conflicts(
     max_rows integer, chosen bigint[] default null, out notice_ids bigint[], out conflicts json
 ) language plpgsql @entry as $$
@@ -17,21 +18,33 @@ begin
         select id, kind, key, job_id from _notice where id = any(chosen)
     ), newcomer as (
         -- Keep only the newest notice for each key and tag or task; it covers the older ones.
-        select distinct on (s.kind, s.key, scope) s.kind, s.key, s.job_id, e.on_busy, e.position,
-            e.due_at, j.task, j.wake,
+        select distinct on (s.kind, s.key, scope, sub.only_tasks) s.kind, s.key, s.job_id, e.on_busy, e.position,
+            e.due_at, j.task, j.wake, sub.only_tasks,
             case when s.kind = 'wake' then j.wake when e.on_busy = 'coalesce' then j.task end as scope
         from taken s
         cross join lateral (select task, wake from _job where id = s.job_id offset 0) j
         left join lateral (select * from _outbox where job_id = s.job_id offset 0) e on true
+        left join lateral (select only_tasks from _submitter where job_id = s.job_id offset 0) sub on true
         -- A job that an operator has retried has no `on_busy` any more.
         where s.kind = 'wake' or (e.stage = 'waiting' and e.on_busy is not null)
-        order by s.kind, s.key, scope, case when s.kind = 'join' then e.position end desc,
+        order by s.kind, s.key, scope, sub.only_tasks, case when s.kind = 'join' then e.position end desc,
             case when s.kind = 'join' then e.due_at end desc, s.job_id desc
     ), share as (
         select max_rows * 20 / greatest(count(*), 1) + 1 as most from newcomer
     ), found as (
-        select n.job_id, n.key, n.kind, n.on_busy, cardinality(ahead.ids) = share.most as has_more, array(
-            select c.job_id from (
+        select n.job_id, n.task, n.key, n.kind, n.on_busy, cardinality(ahead.ids) = share.most as has_more, r.*
+        from newcomer n, share, lateral (
+            select array(
+                select job_id from _outbox where stage = 'waiting' and key = n.key and n.kind = 'join'
+                    -- A job that has run never merges, so it must not fill the share.
+                    and (n.on_busy <> 'coalesce' or task = n.task and generation = 0)
+                    and coalesce(n.only_tasks ? task, true)
+                    and (position, due_at, job_id) < (n.position, n.due_at, n.job_id)
+                order by position, due_at, job_id limit share.most) as ids
+            offset 0) ahead, lateral (
+            select coalesce(array_agg(c.job_id), '{}') as rivals,
+                json_object_agg(c.job_id, j.task) filter (where j.task <> n.task) as other_tasks
+            from (
                 select job_id from _key_owner where key = n.key
                 union all
                 select unnest(ahead.ids)
@@ -44,19 +57,13 @@ begin
                     offset 0) tagged
                 where key = n.key and stage in ('waiting', 'timer')
             ) c, lateral (select task, wake from _job where id = c.job_id offset 0) j
-            where case
-                when n.kind = 'wake' then j.wake = n.wake
+            where coalesce(n.only_tasks ? j.task, true) and case
+                -- A newer timer that is held to some tasks supersedes only through its own notice.
+                when n.kind = 'wake' then j.wake = n.wake and (c.job_id <= n.job_id
+                    or (select only_tasks from _submitter where job_id = c.job_id) is null)
                 when n.on_busy = 'coalesce' then j.task = n.task
                 else true end
-        ) as rivals
-        from newcomer n, share, lateral (
-            select array(
-                select job_id from _outbox where stage = 'waiting' and key = n.key and n.kind = 'join'
-                    -- A job that has run never merges, so it must not fill the share.
-                    and (n.on_busy <> 'coalesce' or task = n.task and generation = 0)
-                    and (position, due_at, job_id) < (n.position, n.due_at, n.job_id)
-                order by position, due_at, job_id limit share.most) as ids
-            offset 0) ahead
+            offset 0) r
     )
     select (select array_agg(id) from taken), (select json_agg(f order by job_id) from found f)
     into notice_ids, conflicts;

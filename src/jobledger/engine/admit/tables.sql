@@ -36,3 +36,11 @@ create index _outbox_waiting on _outbox (key, position, due_at, job_id) where st
 create index _outbox_wake on _outbox (hashtextextended(wake, hashtextextended(key, 0))) where wake is not null;
 create index _outbox_expiry on _outbox (expires_at) where expires_at is not null;
 create index _outbox_merged on _outbox (merged_into) where stage = 'merged';
+
+-- Who submitted each job that may displace others, and the only tasks whose jobs it may displace.
+create table _submitter (
+    job_id bigint primary key,
+    who text not null,
+    role text not null,
+    only_tasks jsonb
+) @on(pruned_with_job);

@@ -26,7 +26,9 @@ create table _incarnation (
     -- Its services that have been failing for a while: `service`, `error` and `seconds` of each.
     failures jsonb,
     -- It has ended and none of its runs is left.
-    cleared boolean not null default false
+    cleared boolean not null default false,
+    -- For an agent, the tasks of the token that opened it; null for all.
+    only_tasks text[]
 ) with (@busy, fillfactor = 50);
 create index _incarnation_open on _incarnation (kind) where not cleared;
 create index _incarnation_past on _incarnation (ended_at) where cleared;

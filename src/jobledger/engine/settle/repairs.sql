@@ -14,7 +14,7 @@ create function _add_to_audit(action text, job_ids bigint[], subject text, who t
 returns void language plpgsql as $$
 begin
     insert into _audit (at, action, job_id, subject, who, why)
-    select (select _now()), action, id, subject, coalesce(who, session_user), why
+    select (select _now()), action, id, subject, _who(who), why
     from unnest(coalesce(job_ids, '{null}')) id;
 end $$;
 

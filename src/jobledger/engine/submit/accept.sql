@@ -46,6 +46,10 @@ begin
             select _arrival_notice(r.on_busy) where not coalesce(r.delay > 0 or r.run_at > accepted, false)
         ) n
         where _turn_key(r.kind, r.key) is not null;
+
+        insert into _submitter (job_id, who, role, only_tasks)
+        select id, _who(null), session_user, _callers_tasks() from unnest(requests)
+        where key is not null and (on_busy = 'replace' or wake is not null);
     end if;
 end $$;
 

@@ -99,3 +99,16 @@ begin
         perform _end_incarnations(array[agent_id], 'left');
     end if;
 end $$;
+
+-- Only a token that has all of these tasks reaches the agent from now on.
+create function _confine_agent(agent_id uuid, task_names text[]) returns void language plpgsql @entry as $$
+begin
+    perform _commit_durably();
+    update _incarnation set only_tasks = task_names where id = agent_id;
+end $$;
+
+create function _read_agent_tasks(agent_id uuid) returns table (task_names text[])
+language plpgsql stable @entry as $$
+begin
+    return query select only_tasks from _incarnation where id = agent_id and kind = 'agent';
+end $$;

@@ -47,7 +47,7 @@ class AgentStatus(NamedTuple):
     def check_alive(self, incarnation: str) -> float:
         """Returns its lease."""
         if self.lease is None:
-            raise JobNotFound(f"there is no agent {incarnation}; POST /incarnations opens one")
+            raise no_agent(incarnation)
         if self.ended_by:
             raise AgentEnded(
                 f"incarnation {incarnation} has ended ({self.ended_by}); stop its runs, and open "
@@ -72,10 +72,21 @@ class _AgentRun(NamedTuple):
     seen: list[str]
 
 
-def open_agent(host: str | None, pid: int | None, lease: float) -> Operation[str]:
+def open_agent(
+    host: str | None, pid: int | None, lease: float, only_tasks: list[str] | None
+) -> Operation[str]:
+    """`only_tasks` are those of its token."""
     incarnation = str(uuid.uuid4())
     yield from open_incarnation(incarnation, Description("agent", host, pid, lease))
+    if only_tasks is not None:
+        yield call("_confine_agent", incarnation, only_tasks)
     return incarnation
+
+
+def read_agent_tasks(incarnation: str) -> Operation[list[str] | None]:
+    for (tasks,) in (yield call("_read_agent_tasks", incarnation)):
+        return cast(list[str] | None, tasks)
+    raise no_agent(incarnation)
 
 
 def end_agent(incarnation: str) -> Operation[None]:
@@ -222,6 +233,10 @@ def _diagnostic(event: LifecycleEvent, ruling: Ruling) -> dict[str, Any]:
         "verdict": verdict,
         "reason": reason,
     }
+
+
+def no_agent(incarnation: str) -> JobNotFound:
+    return JobNotFound(f"there is no agent {incarnation}; POST /incarnations opens one")
 
 
 def _no_run(incarnation: str, sequence: int) -> JobNotFound:

@@ -1,21 +1,26 @@
 """What a server does between requests: a relay's background work, leases, timeouts and surveys."""
 
 import asyncio
+import logging
 import signal
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
 
+from jobledger.db.operation import run_call
 from jobledger.engine.store import Store
+from jobledger.errors import AccessDenied
 from jobledger.features.agents.claims import Claims
 from jobledger.features.agents.leases import Leases
 from jobledger.features.agents.operations import time_out_runs
 from jobledger.relay.relay import Relay
 from jobledger.relay.supervisor import Settings
 from jobledger.service import Service
+
+log = logging.getLogger("jobledger.api")
 
 CHECK_TIMEOUTS_EVERY = 0.25
 
@@ -29,6 +34,14 @@ class AgentServer:
         self.leases = Leases(store)
         self.claims = Claims(store, self.leases)
         self.closing = asyncio.Event()
+        self._is_owner = False
+
+    def check_serves_agents(self) -> None:
+        if not self._is_owner:
+            raise AccessDenied(
+                "this server's database role does not own the ledger's schema, so it serves no "
+                "agents; send them to a server that connects as the owner"
+            )
 
     def _begin_closing(self) -> None:
         """End long-polls and streams, and expire no agent any more."""
@@ -41,6 +54,24 @@ class AgentServer:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        access = await self.database.arun(run_call("_list_access"))
+        self._is_owner = "owner" in access
+        if not self._is_owner:
+            log.info(
+                "serving with the role's access, %s: no agents and no background work",
+                ", ".join(access),
+            )
+        async with self._working() if self._is_owner else nullcontext():
+            try:
+                with _before_exit_signals(
+                    partial(self.loop.call_soon_threadsafe, self._begin_closing)
+                ):
+                    yield
+            finally:
+                self._begin_closing()
+
+    @asynccontextmanager
+    async def _working(self) -> AsyncIterator[None]:
         turns: dict[str, Callable[[], Awaitable[float | None]]] = {
             "agent renewal": self.leases.renew,
             "agent expiry": self._expire,
@@ -54,12 +85,8 @@ class AgentServer:
                 for name, turn in turns.items()
             ]
             try:
-                with _before_exit_signals(
-                    partial(self.loop.call_soon_threadsafe, self._begin_closing)
-                ):
-                    yield
+                yield
             finally:
-                self._begin_closing()
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks, timeout=1)

@@ -28,15 +28,16 @@ from jobledger.features.agents.operations import AgentEnded, AlreadyFinished
 from jobledger.ledger import Ledger
 from jobledger.values import explain
 from jobledger.web.api import models, routes
+from jobledger.web.api.access import accesses_of, check_access
 from jobledger.web.api.routes import Server
-from jobledger.web.tokens import check_token, has_bearer
+from jobledger.web.tokens import Tokens, bearer_of
 
 log = logging.getLogger("jobledger.api")
 
 # A body may be this much larger than the largest value that the ledger takes.
 BODY_MARGIN = 1024 * 1024
 
-_NO_TOKEN = "the token is missing or wrong; send the header Authorization: Bearer TOKEN"
+_NO_TOKEN = "the token is missing, wrong or revoked; send the header Authorization: Bearer TOKEN"
 _SCHEMAS: list[type[models.Model]] = [models.Event, models.Observation, models.Verdict]
 
 
@@ -49,6 +50,7 @@ class _BodyTooLarge(errors.LedgerError): ...
 # The first match counts.
 _STATUSES: dict[type[errors.LedgerError], tuple[int, str]] = {
     _MalformedJson: (400, "malformed_json"),
+    errors.AccessDenied: (403, "forbidden"),
     _BodyTooLarge: (413, "too_large"),
     errors.InvalidRequest: (422, "invalid_request"),
     errors.JobNotFound: (404, "not_found"),
@@ -62,8 +64,8 @@ _STATUSES: dict[type[errors.LedgerError], tuple[int, str]] = {
 
 
 class Api:
-    def __init__(self, ledger: Ledger, token: str) -> None:
-        self._ledger, self._token = ledger, token
+    def __init__(self, ledger: Ledger, tokens: Tokens) -> None:
+        self._ledger, self._tokens = ledger, tokens
         self._max_body_bytes = ledger._registry.limits.size + BODY_MARGIN
         self._server: Server | None = None
         # Without a lifespan: the task that runs the server, and a future for its start.
@@ -81,13 +83,14 @@ class Api:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """For the host's lifespan. Without it, the API starts at its first request."""
-        server = Server(self._ledger)
+        server = Server(self._ledger, self._tokens)
         async with server.running():
             self._server = server
             try:
                 yield
             finally:
                 self._server = None
+                self._tokens.close()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Without this, the router answers an unknown path or method itself, in plain text.
@@ -102,17 +105,26 @@ class Api:
     def _handler(self, route: APIRoute) -> Callable[[Request], Awaitable[Response]]:
         types = get_type_hints(route.endpoint, include_extras=True)
         in_path = {name: TypeAdapter(types[name]) for name in route.param_convertors}
+        accesses = accesses_of(route)
 
         async def handle(request: Request) -> Response:
-            if not has_bearer(request.headers, self._token):
-                return _problem(401, "unauthorized", _NO_TOKEN, {"www-authenticate": "Bearer"})
             try:
+                if not (token := await self._tokens.find(bearer_of(request.headers))):
+                    return _problem(401, "unauthorized", _NO_TOKEN, {"www-authenticate": "Bearer"})
+                check_access(token, accesses)
+                server = await self._running_server()
+                if accesses == ["agent"]:
+                    server.check_serves_agents()
                 arguments = {name: _parse_path(request, name, in_path[name]) for name in in_path}
+                as_caller = await server.guard.admit(token, accesses, arguments)
                 if "body" in types:
                     arguments["body"] = _parse_body(types["body"], await self._read_body(request))
                 if "request" in types:
                     arguments["request"] = request
-                reply = await route.endpoint(server=await self._running_server(), **arguments)
+                if "token" in types:
+                    arguments["token"] = token
+                with as_caller:
+                    reply = await route.endpoint(server=server, **arguments)
             except ClientDisconnect:
                 return _problem(400, "malformed_json", "the body was cut off")
             except errors.LedgerError as error:
@@ -152,8 +164,8 @@ class Api:
 
 
 def create_api(ledger: Ledger, token: str | None = None) -> Api:
-    """The token is JOBLEDGER_TOKEN unless one is given."""
-    return Api(ledger, check_token(token))
+    """The server's own token is JOBLEDGER_TOKEN unless one is given."""
+    return Api(ledger, Tokens(ledger, token))
 
 
 def _parse_path(request: Request, name: str, adapter: TypeAdapter[Any]) -> Any:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import re
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -19,24 +20,27 @@ log = logging.getLogger("jobledger.api")
 # Proxies cut a connection that stays silent.
 KEEP_ALIVE_SECONDS = 15.0
 
+# The stream breaks off when one of these returns.
+Ends = Iterable[Callable[[], Coroutine[Any, Any, object]]]
 
-async def stream_response(job: Job[Any], last_id: str | None, closing: asyncio.Event) -> Response:
+
+async def stream_response(job: Job[Any], last_id: str | None, ends: Ends) -> Response:
     if last_id and not re.fullmatch("[0-9]{1,18}", last_id):
         raise InvalidRequest("Last-Event-ID must be the id of an event of this stream")
     # Raises for an unknown job now: once the stream has begun, its status cannot change.
     # Unlike a snapshot, this read past the end shares its statement with other clients' reads.
     with suppress(ResultTimeout):
         await anext(job.astream(MAX_ID, timeout=0), None)
-    return _EventStream(job, int(last_id) if last_id else None, closing)
+    return _EventStream(job, int(last_id) if last_id else None, ends)
 
 
 class _EventStream(StreamingResponse):
     """A stream that breaks off has no `end` event, so its client comes back for the rest."""
 
-    def __init__(self, job: Job[Any], after: int | None, closing: asyncio.Event) -> None:
+    def __init__(self, job: Job[Any], after: int | None, ends: Ends) -> None:
         headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
         super().__init__((), headers=headers, media_type="text/event-stream")
-        self._job, self._after, self._closing = job, after, closing
+        self._job, self._after, self._ends = job, after, ends
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def write(body: bytes, more: bool = True) -> None:
@@ -61,7 +65,7 @@ class _EventStream(StreamingResponse):
                 pass
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-        waits = send_events(), wait_for_disconnect(), self._closing.wait()
+        waits = send_events(), wait_for_disconnect(), *(end() for end in self._ends)
         tasks = [asyncio.create_task(each) for each in waits]
         try:
             with suppress(OSError):

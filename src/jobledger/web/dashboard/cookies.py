@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from jobledger.web.dashboard.rendering import prefix_of
+from jobledger.web.proxies import is_https
 
 
 class SignedCookie:
@@ -32,12 +33,13 @@ class SignedCookie:
             "" if value is None else self._signer.dumps(value),
             max_age=0 if value is None else self._seconds,
             path=prefix_of(request) or "/",
-            secure=request.scope["scheme"] == "https",
+            secure=is_https(request),
             httponly=True,
             samesite="lax",
         )
 
     def _name_for(self, request: Request) -> str:
-        # Browsers share cookies between ports, and two servers must not sign each other out.
-        port = request.headers.get("host", "").rpartition(":")[2]
-        return f"{self._name}_{port}" if port.isascii() and port.isdigit() else self._name
+        # Browsers share cookies between ports, and send those of / to /ops too. Two servers must
+        # not sign each other out.
+        place = request.headers.get("host", "") + prefix_of(request)
+        return f"{self._name}_{sha256(place.encode()).hexdigest()[:8]}"

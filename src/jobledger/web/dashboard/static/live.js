@@ -16,8 +16,10 @@ function isInUse() {
 async function refresh() {
   const warning = document.getElementById("stale");
   try {
-    const response = await fetch(location.href, { signal: AbortSignal.timeout(15000) });
-    if (response.status === 401) return location.reload();
+    const options = { signal: AbortSignal.timeout(15000), redirect: "manual" };
+    const response = await fetch(location.href, options);
+    // The sign-in has ended: ours, or that of a host, which redirects to its own page.
+    if (response.status === 401 || response.type === "opaqueredirect") return location.reload();
     warning.hidden = response.ok;
     const page = new DOMParser().parseFromString(await response.text(), "text/html");
     if (!response.ok) return;

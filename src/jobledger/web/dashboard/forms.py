@@ -1,0 +1,28 @@
+"""Reading a posted form, and the redirect that follows it."""
+
+from urllib.parse import parse_qsl
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+
+from jobledger.web.dashboard.rendering import local_path, prefix_of
+
+MAX_FORM_BYTES = 64 * 1024
+
+
+async def read_form(request: Request) -> dict[str, str]:
+    """The fields of a form that one of our own pages posted."""
+    if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
+        raise HTTPException(403, "This form was sent from another site. Nothing was changed.")
+    body = b""
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_FORM_BYTES:
+            raise HTTPException(413, f"A form may hold {MAX_FORM_BYTES:,} bytes at most.")
+    return dict(parse_qsl(body.decode(errors="replace")))
+
+
+def redirect(request: Request, path: str) -> Response:
+    """It names no scheme or host, so it is right behind any proxy."""
+    return RedirectResponse(prefix_of(request) + local_path(path), 303)
