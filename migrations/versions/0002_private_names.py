@@ -194,6 +194,18 @@ def _changes() -> list[str]:
         create index _outbox_message on _outbox (job_id) where waits_for = 'message';
         create index _outbox_unrouted on _outbox (task) where waits_for = 'unrouted';
 
+        alter table _schedule alter cron drop not null, alter seen_at drop not null,
+            add every bigint, add declared boolean not null default true, add options text,
+            add arguments text, add paused_at timestamptz, add next_slot timestamptz,
+            add error text, add retry_at timestamptz,
+            set (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,
+                autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+        create index _schedule_due on _schedule (coalesce(retry_at, next_slot, since))
+            where not declared and paused_at is null;
+        create index _schedule_late on _schedule (retry_at) where retry_at is not null;
+        create index _schedule_clash on _schedule (seen_at)
+            where not declared and seen_at is not null;
+
         alter table _notice rename batch_id to subject_id;
         alter index _notice_contest rename to _notice_conflict;
         alter index _notice_by_batch rename to _notice_batch;

@@ -21,6 +21,7 @@ from .errors import SchemaError as SchemaError
 from .features.batches.batch import Batch as Batch
 from .features.batches.batch import BatchSnapshot as BatchSnapshot
 from .features.batches.batch import Member as Member
+from .features.schedules.reading import Schedule as Schedule
 from .features.streams.reading import Chunk as Chunk
 from .features.streams.streams import Progress as Progress
 from .job import Job as Job
@@ -31,6 +32,7 @@ from .relay.relay import Relay as Relay
 from .run import Run as Run
 from .run import RunJob as RunJob
 from .run import current_run as current_run
+from .schedules import Schedules as Schedules
 from .task import BulkTask as BulkTask
 from .task import Task as Task
 from .task import TaskRef as TaskRef

@@ -33,13 +33,14 @@ from jobledger.features.bulk.declaring import bulk_rules, bulk_spec, check_bulk
 from jobledger.features.messages import routing
 from jobledger.features.messages.subscriptions import message_request, subscription_spec
 from jobledger.features.schedules import scheduler
-from jobledger.features.schedules.schedule import add_schedule
+from jobledger.features.schedules.schedule import add_schedule, check_timing
 from jobledger.job import Job, asubmit, submit
 from jobledger.options import TaskOptions, rules_from
 from jobledger.queue import Queue
 from jobledger.registry import ExternalSpec, Registry, check_task_name, task_spec
 from jobledger.relay.lifespans import add_lifespan
 from jobledger.run import Run, add_middleware
+from jobledger.schedules import Schedules
 from jobledger.task import BulkTask, BulkTaskDecorator, Results, Task, TaskRef
 from jobledger.values import Limits
 
@@ -289,10 +290,22 @@ class Ledger:
         return Batch(self._store, name)
 
     def schedule(
-        self, name: str, request: Request[Any], *, cron: str, tz: str | ZoneInfo = "UTC"
+        self,
+        name: str,
+        request: Request[Any],
+        *,
+        cron: str | None = None,
+        every: Duration | None = None,
+        tz: str | ZoneInfo = "UTC",
     ) -> None:
-        """Have this ledger's relays submit the request once for each slot of `cron`."""
-        add_schedule(self._registry, name, request, cron, tz)
+        """Have this ledger's relays submit the request once for each slot of `cron`, or `every` so
+        many seconds."""
+        add_schedule(self._registry, name, request, check_timing(cron, every, tz))
+
+    @property
+    def schedules(self) -> Schedules:
+        """Puts, lists, pauses and triggers schedules while the application runs."""
+        return Schedules(self._store)
 
     def publish(
         self,

@@ -25,6 +25,7 @@ CLASSES = {
     "Job": [jobledger.Job, jobledger.Snapshot, jobledger.Chunk, jobledger.Progress],
     "Run": [jobledger.Run, jobledger.RunJob, jobledger.ScheduledWake],
     "Batch": [jobledger.Batch, jobledger.BatchSnapshot, jobledger.Member],
+    "Schedules": [jobledger.Schedules, jobledger.Schedule],
     "Queue": [jobledger.Queue],
     "Relay": [jobledger.Relay],
     "jobledger.delivery": [delivery.Destination, delivery.Message],

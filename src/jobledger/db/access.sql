@@ -48,6 +48,21 @@ $$;
 
 grant execute on function _list_access to submit, follow, signal, read, repair;
 
+-- For what needs several accesses at once, which no grant can say. It asks about the caller's role even
+-- inside a function that has its owner's rights.
+create function _require_access(what text, accesses text[]) returns void language plpgsql as $$
+declare
+    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    lacking text := (
+        select min(a) from unnest(accesses) a where not has_column_privilege(caller, '_access', a, 'references'));
+begin
+    if lacking is not null then
+        raise insufficient_privilege using message = format(
+            'permission denied: %s needs the accesses %s; the ledger''s owner can run grant_access(%L, %L)',
+            what, array_to_string(accesses, ' and '), caller, lacking);
+    end if;
+end $$;
+
 -- The name for the audit. db/callers.py makes the settings that this file reads.
 create function _who(given text) returns text language sql stable
 return coalesce(given, nullif(current_setting('jobledger.who', true), ''), session_user);

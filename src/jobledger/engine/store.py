@@ -43,6 +43,8 @@ class BackgroundWork(NamedTuple):
     at_start: bool = False
     # The same work, for a relay to do in parts once the database has refused `run`.
     steps: Sequence[Step] = ()
+    # It falls due by the time of day, so a test's drain leaves it to `advance`.
+    by_the_clock: bool = False
 
 
 # A feature's background work, given the store and whether this is a relay or only a server.

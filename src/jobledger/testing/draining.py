@@ -134,7 +134,11 @@ class _Drain:
         specs = {**known, **_without_sending(known, send)}
         self._tasks = {name: specs[name] for name in names}
         # Periodic work is left out, so that no test depends on when it runs.
-        self._work = [work for work in self._store.background_work(True) if work.every is None]
+        self._work = [
+            work
+            for work in self._store.background_work(True)
+            if work.every is None and not work.by_the_clock
+        ]
         self._incarnation, self._sequence = str(uuid.uuid4()), 1
 
     def work(self, tx: Any, raise_errors: bool, max_runs: int) -> list[Ran]:

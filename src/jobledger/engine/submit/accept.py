@@ -39,10 +39,15 @@ def accept_jobs(
 def accept_encoded(
     store: Store, options: str, arguments: str | None, in_callers: bool
 ) -> Operation[tuple[list[int], Receipt]]:
-    notifier = store.database.notifier
-    notifies = notifier.is_due()
+    notifies = store.database.notifier.is_due()
     mode = "caller" if in_callers else "notify" if notifies else "own"
     ((answer,),) = yield call("_accept_jobs", options, arguments, mode)
+    return read_acceptance(store, answer, notifies)
+
+
+def read_acceptance(store: Store, answer: str, notifies: bool) -> tuple[list[int], Receipt]:
+    """From the answer of `_accept_jobs`. Raises its refusal."""
+    notifier = store.database.notifier
     ids, refusal, subject, transaction, accepted_by = from_json(answer)
     if refusal is not None:
         raise refusal_error(refusal, subject)

@@ -126,23 +126,33 @@ begin
 end $$;
 
 -- Accepts all of the requests or none. `ids` is in the order of the requests; a replay has the first
--- job's ID, negated. `subject` is the event ID, key or queue that a refusal is about.
+-- job's ID, negated. `subject` is the event ID, key or queue that a refusal is about. Only a
+-- feature's own requests `may_use_reserved` event IDs.
 create function _accept_requests(
-    requests _request[], out ids bigint[], out refusal text, out subject text
+    requests _request[], may_use_reserved boolean default false,
+    out ids bigint[], out refusal text, out subject text
 ) language plpgsql as $$
 declare
     asked _request[] := requests;
+    reserved text[] := '{}'::text[]
+        || @each(reserved_event_ids)()
+    ;
+    any_reserved boolean;
     any_event_id boolean;
     any_reject boolean;
     any_keyed boolean;
     bounded_queues text[];
 begin
     select array_agg(id), bool_or(event_id is not null), bool_or(on_busy = 'reject'),
-        bool_or(key is not null), (select array_agg(name) from _queue where max_pending is not null)
-    into ids, any_event_id, any_reject, any_keyed, bounded_queues
+        bool_or(key is not null), (select array_agg(name) from _queue where max_pending is not null),
+        bool_or(event_id ^@ any(reserved))
+    into ids, any_event_id, any_reject, any_keyed, bounded_queues, any_reserved
     from unnest(requests);
 
-    if any_event_id then
+    if any_reserved and not may_use_reserved then
+        perform _raise_invalid(format(
+            'event IDs that start with %s are reserved; choose another', array_to_string(reserved, ' or ')));
+    elsif any_event_id then
         insert into _event_id (event_id, task, job_id, accepted_at, fingerprint)
         select event_id, task, id, (select _now()), _fingerprint(args, key)
         from unnest(requests) where event_id is not null

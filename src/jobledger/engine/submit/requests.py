@@ -92,9 +92,15 @@ def _check_run_at(what: str, value: Any) -> str:
     return value.astimezone(UTC).isoformat()
 
 
+def _check_event_id(what: str, value: Any) -> str:
+    if check_text(what, value).startswith("schedule:"):
+        raise InvalidRequest("event IDs that start with schedule: are reserved; choose another")
+    return str(value)
+
+
 _CHECKS: dict[str, Any] = {
     "key": check_text,
-    "event_id": check_text,
+    "event_id": _check_event_id,
     "wake": check_text,
     "queue": check_name,
     "group": check_name,

@@ -1,1 +1,1 @@
-"""Jobs that are submitted on a cron schedule."""
+"""Jobs that are submitted on a schedule, which is declared in code or put at run time."""

@@ -1,68 +1,78 @@
-"""A schedule, checked as it is declared."""
+"""A schedule's definition, checked as it is declared or put."""
 
 import json
+from collections.abc import Mapping
 from datetime import UTC, datetime, tzinfo
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+from zoneinfo import ZoneInfo
 
-from cronsim import CronSimError
-
-from jobledger.checks import check_name, check_text
-from jobledger.db.operation import Operation, run_call
-from jobledger.engine.submit.requests import Request, digest_of, options_of
+from jobledger.checks import Duration, check_name, check_seconds, check_text
+from jobledger.engine.store import Store
+from jobledger.engine.submit.requests import Request, digest_of, encode_options, options_of
 from jobledger.errors import InvalidRequest
-from jobledger.features.schedules.slots import Slots
+from jobledger.features.schedules.cron import seconds_in, split_line
+from jobledger.features.schedules.slots import Timing
 from jobledger.registry import Registry
 
 
-class Schedule(NamedTuple):
+class Definition(NamedTuple):
+    """The fields are those of the SQL type `_definition`."""
+
     name: str
     # Changes with any of the rest.
     definition: str
     task: str
-    slots: Slots
-    request: Request[Any]
+    cron: str | None
+    every: int | None
+    tz: str
+    options: str
+    arguments: str
 
-    def fire(self, slot: datetime) -> Operation[str]:
-        request = self.request.options, self.request.arguments
-        return run_call("_fire_schedule", self.name, self.definition, slot, *request)
+    @property
+    def timing(self) -> Timing:
+        return Timing(self.cron, self.every, self.tz)
 
 
-def add_schedule(
-    registry: Registry, name: str, request: Request[Any], cron: str, tz: str | ZoneInfo
-) -> None:
-    check_name("a schedule name", name)
+def check_schedule_name(name: Any) -> str:
+    return check_name("a schedule name", name)
+
+
+def define(name: str, request: Request[Any], timing: Timing) -> Definition:
     options = options_of(request)
     if fixed := options.keys() & {"event_id", "run_at"}:
         raise InvalidRequest(f"each slot has its own {min(fixed)}; leave it out of the request")
-    slots = _check_slots(" ".join(check_text("cron", cron).split()), _check_zone(tz))
-    definition = f"{digest_of(request)} {slots.zone.key} {slots.cron}"
+    text = f"{digest_of(request)} {timing.tz} {timing.cron or f'every {timing.every}'}"
     if context := options.get("context"):
-        definition += f" {json.dumps(context, sort_keys=True)}"
-    schedule = Schedule(name, definition, options["task"], slots, request)
-    if registry.of_type(Schedule).setdefault(name, schedule).definition != definition:
+        text += f" {json.dumps(context, sort_keys=True)}"
+    stored = encode_options({"wake": check_schedule_name(name)} | options)
+    return Definition(name, text, options["task"], *timing, stored, request.arguments)
+
+
+def add_schedule(registry: Registry, name: str, request: Request[Any], timing: Timing) -> None:
+    new = define(name, request, timing)
+    if registry.of_type(Definition).setdefault(name, new).definition != new.definition:
         raise InvalidRequest(f"schedule {name!r} is declared twice; give one of them another name")
 
 
-def _check_zone(tz: str | ZoneInfo) -> ZoneInfo:
-    key = check_name("tz", str(tz) if isinstance(tz, tzinfo) else tz)
-    try:
-        return ZoneInfo(key)
-    except (ZoneInfoNotFoundError, ValueError, OSError):
-        raise InvalidRequest(
-            f"there is no time zone {key!r}; use an IANA name, such as 'Europe/Berlin'"
-        ) from None
+def declared_in(store: Store) -> Mapping[str, Definition]:
+    return store.registry.of_type(Definition)
 
 
-def _check_slots(cron: str, zone: ZoneInfo) -> Slots:
-    slots = Slots(cron, zone)
-    try:
-        first = slots.next_after(datetime.now(UTC))
-    except CronSimError as error:
-        raise InvalidRequest(
-            f"cron {cron!r} cannot be read ({str(error).lower()}); write minute, hour, day of "
-            "month, month and day of week, such as '30 3 * * mon-fri'"
-        ) from None
-    if first is None:
-        raise InvalidRequest(f"cron {cron!r} matches no date; check its days and months")
-    return slots
+def check_timing(cron: str | None, every: Duration | None, tz: str | ZoneInfo) -> Timing:
+    zone = check_name("tz", str(tz) if isinstance(tz, tzinfo) else tz)
+    if (cron is None) == (every is None):
+        raise InvalidRequest("pass either cron or every, as in cron='0 3 * * *' or every=300")
+    if cron is not None:
+        cron, own_zone = split_line(check_text("cron", cron))
+        if own_zone and zone not in ("UTC", own_zone):
+            raise InvalidRequest(f"cron names the zone {own_zone!r} and tz {zone!r}; give only one")
+        zone, every = own_zone or zone, seconds_in(cron)
+    if every is None:
+        timing = Timing(cron, None, zone)
+        timing.next_after(datetime.now(UTC))
+        return timing
+    if not (seconds := check_seconds("every", every, positive=True)).is_integer():
+        raise InvalidRequest(f"every must be whole seconds, not {every!r}")
+    if zone != "UTC":
+        raise InvalidRequest("every counts from the epoch, in no time zone; with tz, pass cron")
+    return Timing(None, int(seconds), zone)

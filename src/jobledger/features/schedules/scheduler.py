@@ -1,83 +1,75 @@
-"""Firing schedules, on the database's clock."""
+"""A relay's part in schedules. Any relay fires those that were put, when a survey finds one due. It
+fires a declared one only while its own definition is in force."""
 
 import json
-from collections.abc import Iterator, Mapping
-from datetime import UTC, datetime
+import logging
+from collections.abc import Collection, Iterator, Mapping
 
 from jobledger.clock import monotonic
 from jobledger.db.operation import Operation, Rows, call
 from jobledger.engine.settle.writing import WriteResult
 from jobledger.engine.store import BackgroundWork, Store
-from jobledger.errors import DatabaseUnavailable, LedgerError
-from jobledger.features.schedules.schedule import Schedule
+from jobledger.features.schedules.firing import Firer
+from jobledger.features.schedules.schedule import Definition, declared_in
 from jobledger.tuning import tuning
+
+log = logging.getLogger("jobledger.relay")
+
+IN_FORCE, PUT = "in force", "put"
 
 
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
     if is_relay:
-        scheduler = Scheduler(store.registry.of_type(Schedule))
+        scheduler = Scheduler(store)
         # At the start too, so that a relay that runs until idle catches up.
-        yield BackgroundWork("scheduler", scheduler.fire_due, every=0.1, at_start=True)
+        yield BackgroundWork("scheduler", scheduler.fire_declared, every=0.1, at_start=True)
+        yield BackgroundWork("put schedules", scheduler.fire_put, {"schedule"}, by_the_clock=True)
+        yield BackgroundWork("scheduler (refused items)", scheduler.firer.report, every=1)
 
 
 class Scheduler:
-    """One relay's schedules."""
-
-    def __init__(self, schedules: Mapping[str, Schedule]) -> None:
-        self._schedules = schedules
-        self._started: datetime | None = None
+    def __init__(self, store: Store) -> None:
+        self._store, self.firer = store, Firer()
         self._due, self._declared = 0.0, 0
-        # Since when each definition is or was in force, if this relay has seen it so.
-        self._since: dict[str, datetime] = {}
+        # What the database last said of each declaration.
+        self._standings: dict[str, str] = {}
 
-    def fire_due(self) -> Operation[WriteResult]:
+    def fire_put(self) -> Operation[WriteResult]:
+        return WriteResult(len((yield from self.firer.fire_due())))
+
+    def fire_declared(self) -> Operation[WriteResult]:
         written, asked = WriteResult(), monotonic()
-        count = len(self._schedules)
-        if not count or (asked < self._due and count == self._declared):
+        definitions = dict(declared_in(self._store))
+        if not definitions or (asked < self._due and len(definitions) == self._declared):
             return written
-        wait = tuning.declare_schedules_every
-        rows = yield from declare_schedules(self._schedules, self._started)
-        refusal = None
-        for name, in_force, changed_at, fired, now in rows:
-            self._started = self._started or now
-            if in_force:
-                self._since[name] = changed_at
-            if (since := self._since.get(name)) is None:
-                continue
-            schedule = self._schedules[name]
-            after = max(since.astimezone(UTC), (fired or since).astimezone(UTC))
-            until = (now if in_force else changed_at).astimezone(UTC)
-            if slot := schedule.slots.last_between(after, until):
-                try:
-                    answer = yield from schedule.fire(slot)
-                except DatabaseUnavailable:
-                    raise
-                except LedgerError as error:
-                    # The other schedules still fire.
-                    refusal = LedgerError(f"schedule {name!r} cannot fire: {error}")
-                    continue
-                written.count += answer == "fired"
-                if answer == "later":
-                    wait = min(wait, 0.5)
-            if in_force and (coming := schedule.slots.next_after(until)):
-                wait = min(wait, (coming - until).total_seconds())
-        if refusal:
-            raise refusal
-        self._due, self._declared = asked + wait, count
+        rows = yield from declare_schedules(definitions, self._standings)
+        # One that was locked is asked for again soon.
+        wait = min(tuning.declare_schedules_every, 0.25 if len(rows) < len(definitions) else 60)
+        due = set()
+        for name, standing, due_in in rows:
+            if standing == PUT and self._standings.get(name) != PUT:
+                log.error(
+                    "schedule %r is declared here, but one of that name was put, and fires "
+                    "instead; rename the declaration, or delete the one that was put",
+                    name,
+                )
+            self._standings[name] = standing
+            if standing == IN_FORCE and due_in is not None:
+                wait = min(wait, due_in)
+                if due_in <= 0:
+                    due.add(name)
+        while due and (taken := (yield from self.firer.fire_due(due))):
+            due.difference_update(taken)
+            written.count += len(taken)
+        self._due, self._declared = asked + wait, len(definitions)
         return written
 
 
 def declare_schedules(
-    schedules: Mapping[str, Schedule], started: datetime | None
+    definitions: Mapping[str, Definition], known: Collection[str] = ()
 ) -> Operation[Rows]:
+    """`known` names those that this relay has declared before."""
     declared = [
-        {
-            "name": name,
-            "definition": definition,
-            "task": task,
-            "cron": slots.cron,
-            "tz": slots.zone.key,
-        }
-        for name, definition, task, slots, _ in list(schedules.values())
+        each._asdict() | {"is_new": name not in known} for name, each in definitions.items()
     ]
-    return (yield call("_declare_schedules", json.dumps(declared), started))
+    return (yield call("_declare_schedules", json.dumps(declared)))

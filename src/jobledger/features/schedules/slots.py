@@ -1,15 +1,69 @@
-"""When a cron expression fires. Every instant in and out is in UTC.
+"""When a schedule fires. Every instant in and out is in UTC.
 
-One with a fixed hour and minute follows the wall clock: a time that the spring change skips
-fires as the gap ends, and a time that the autumn change repeats fires the first time. One whose
-hour or minute starts with `*` follows elapsed time through both.
+A cron expression with a fixed hour and minute follows the wall clock: a time that the spring change
+skips fires as the gap ends, and a time that the autumn change repeats fires the first time. One
+whose hour or minute starts with `*` follows elapsed time through both.
 """
 
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from typing import NamedTuple
-from zoneinfo import ZoneInfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from cronsim import CronSim
+from cronsim import CronSim, CronSimError
+
+from jobledger.errors import InvalidRequest
+from jobledger.features.schedules.cron import expand
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+# ZoneInfo itself keeps only eight, and reads the others' files again.
+_zone = cache(ZoneInfo)
+
+
+class Timing(NamedTuple):
+    """As it is stored: `cron`, or else `every` in seconds."""
+
+    cron: str | None
+    every: int | None
+    tz: str
+
+    def next_after(self, instant: datetime) -> datetime:
+        """Raises InvalidRequest if the expression or the zone cannot be read here."""
+        if self.every:
+            step = timedelta(seconds=self.every)
+            return _EPOCH + ((instant - _EPOCH) // step + 1) * step
+        try:
+            slot = Slots(expand(self.cron or ""), _find_zone(self.tz)).next_after(instant)
+        except CronSimError as error:
+            raise InvalidRequest(
+                f"cron {self.cron!r} cannot be read ({str(error).lower()}); write minute, hour, "
+                "day of month, month and day of week, such as '30 3 * * mon-fri', with no year "
+                "and no command"
+            ) from None
+        if slot is None:
+            raise InvalidRequest(f"cron {self.cron!r} matches no date; check its days and months")
+        return slot
+
+    def last_between(self, after: datetime, until: datetime) -> datetime | None:
+        """The latest slot in (after, until], found by halving: a long outage has millions."""
+        latest = None
+        while (slot := self.next_after(after)) <= until:
+            latest = after = slot
+            middle = after + (until - after) / 2
+            if (later := self.next_after(middle)) <= until:
+                latest = after = later
+            else:
+                until = middle
+        return latest
+
+
+def _find_zone(key: str) -> ZoneInfo:
+    try:
+        return _zone(key)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InvalidRequest(
+            f"there is no time zone {key!r}; use an IANA name, such as 'Europe/Berlin'"
+        ) from None
 
 
 class Slots(NamedTuple):
@@ -36,18 +90,6 @@ class Slots(NamedTuple):
             if second > instant and not follows_wall:
                 soonest = soonest or second
         return soonest
-
-    def last_between(self, after: datetime, until: datetime) -> datetime | None:
-        """The latest slot in (after, until], found by halving: a long outage has millions."""
-        latest = None
-        while (slot := self.next_after(after)) and slot <= until:
-            latest = after = slot
-            middle = after + (until - after) / 2
-            if (later := self.next_after(middle)) and later <= until:
-                latest = after = later
-            else:
-                until = middle
-        return latest
 
     def _readings(self, wall: datetime) -> tuple[datetime, datetime]:
         """A wall time's two instants: rising if it repeats, falling if it is skipped."""

@@ -1,0 +1,128 @@
+"""Reading schedules."""
+
+import json
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from jobledger.checks import check_count, check_name
+from jobledger.db.operation import Operation, Query
+from jobledger.errors import InvalidRequest
+from jobledger.features.schedules.firing import in_utc
+from jobledger.features.schedules.schedule import Definition
+from jobledger.features.schedules.slots import Timing
+
+
+class Schedule(NamedTuple):
+    """A schedule as it stands. `every` is in seconds, times are in UTC, and `args` is plain JSON.
+
+    `options` has the request's other options. `error` says why `next_slot` is late.
+    """
+
+    name: str
+    task: str
+    cron: str | None
+    every: int | None
+    tz: str
+    declared: bool
+    paused: bool
+    next_slot: datetime | None
+    last_slot: datetime | None
+    last_job_id: int | None
+    seen_at: datetime | None
+    error: str | None
+    options: dict[str, Any] | None
+    args: dict[str, Any] | None
+    context: dict[str, Any] | None
+
+    def next_slots(self, count: int = 3) -> list[datetime]:
+        """`next_slot` and those that follow it. None while it is paused."""
+        check_count("count", count, most=10_000)
+        slots, timing = [self.next_slot] if self.next_slot else [], _timing_of(self)
+        with suppress(InvalidRequest):  # A relay that cannot read it either says so, in `error`.
+            while 0 < len(slots) < count:
+                slots.append(timing.next_after(slots[-1]))
+        return slots
+
+
+class SchedulePage(NamedTuple):
+    """`next` is the `after` of the following page, if there is one."""
+
+    schedules: list[Schedule]
+    next: str | None
+
+
+_SELECT = """
+select coalesce(json_agg(r), '[]')::text from (
+    select name, task, cron, every, tz, declared, paused_at is not null as paused, next_slot,
+        last_slot, last_job_id, seen_at, error, options, greatest(since, last_slot) as bound, {more}
+    from {{schema}}.schedules where {where} order by {order} limit %s::text::integer) r"""
+_PAYLOADS, _NO_PAYLOADS = "args, context", "null as args, null as context"
+# No name that has the prefix comes after this.
+_HAS_PREFIX = "name between %s::text and %s::text || repeat(chr(1114111), 50)"
+# Microseconds since the epoch. Those with no next slot come last.
+_PLACE = "coalesce(extract(epoch from next_slot) * 1000000, 1e18)::bigint"
+
+
+def read_schedule(name: str) -> Operation[Schedule | None]:
+    rows = yield from _read("name = %s::text", [name], 1, _PAYLOADS)
+    return _from_row(rows[0]) if rows else None
+
+
+def read_by_name(prefix: str, after: str, limit: int) -> Operation[list[Schedule]]:
+    where, params = f"{_HAS_PREFIX} and name > %s::text", [prefix, prefix, after]
+    return list(map(_from_row, (yield from _read(where, params, limit, _PAYLOADS))))
+
+
+def read_page(prefix: str, after: str | None, limit: int, soonest: bool) -> Operation[SchedulePage]:
+    """With no arguments or contexts. A cursor is a place in time and a name."""
+    place, _, name = (after or "0 ").partition(" ")
+    if not (place.isascii() and place.isdigit() and int(place[:20]) <= 10**18):
+        raise InvalidRequest(f"after must be the `next` of an earlier page, not {after!r}")
+    params = [prefix, prefix, name and check_name("after", name)]
+    if soonest:
+        where, order = f"(%s::text::bigint, %s::text) < ({_PLACE}, name)", f"{_PLACE}, name"
+        params.insert(2, place)
+    else:
+        where, order = "name > %s::text", "name"
+    more = f"{_NO_PAYLOADS}, {_PLACE} as place"
+    rows = yield from _read(f"{_HAS_PREFIX} and {where}", params, limit + 1, more, order)
+    following = "{place} {name}".format_map(rows[limit - 1]) if rows[limit:] else None
+    return SchedulePage(list(map(_from_row, rows[:limit])), following)
+
+
+def not_yet_stored(definition: Definition) -> Schedule:
+    """How a declaration stands before any relay has served it."""
+    options = json.loads(definition.options)
+    context = options.pop("context", None)
+    return Schedule(
+        *(definition.name, options.pop("task"), *definition.timing, True, False),
+        *(definition.timing.next_after(datetime.now(UTC)), None, None, None, None),
+        *(options, json.loads(definition.arguments), context),
+    )
+
+
+def _read(
+    where: str, params: list[str], limit: int, more: str, order: str = "name"
+) -> Operation[list[dict[str, Any]]]:
+    # As text in both directions, which every driver of a caller's treats alike.
+    select = _SELECT.format(more=more, where=where, order=order)
+    ((text,),) = yield Query(select, (*params, str(limit)))
+    rows: list[dict[str, Any]] = json.loads(text)
+    return rows
+
+
+def _from_row(row: dict[str, Any]) -> Schedule:
+    times = {
+        name: row[name] and in_utc(row[name]) for name in ("next_slot", "last_slot", "seen_at")
+    }
+    schedule = Schedule._make((row | times)[name] for name in Schedule._fields)
+    if schedule.next_slot is None and not schedule.paused:
+        with suppress(InvalidRequest):  # As in `next_slots`.
+            first = _timing_of(schedule).next_after(in_utc(row["bound"]))
+            return schedule._replace(next_slot=first)
+    return schedule
+
+
+def _timing_of(schedule: Schedule) -> Timing:
+    return Timing(schedule.cron, schedule.every, schedule.tz)
