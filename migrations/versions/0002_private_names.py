@@ -149,7 +149,19 @@ def _changes() -> list[str]:
             tasks text[], created_at timestamptz not null, created_by text not null);
         create table _submitter (
             job_id bigint primary key, who text not null, role text not null, only_tasks jsonb);
-        alter table _incarnation add only_tasks text[];
+        alter table _incarnation add only_tasks text[], add last_claim_at timestamptz,
+            add last_listing_at timestamptz;
+        alter table _agent_run add claim_id text collate "C",
+            add is_confirmed boolean not null default false;
+        create index _agent_run_by_claim on _agent_run (incarnation, claim_id)
+            where claim_id is not null;
+        create table _agent_claim (
+            incarnation uuid, claim_id text collate "C", request uuid not null,
+            asked_at timestamptz not null, primary key (incarnation, claim_id)
+        ) with (
+            autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,
+            autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
+        create index _agent_claim_by_age on _agent_claim (asked_at);
         alter table _outcome alter result set compression default,
             add failures integer not null default 0, add crashes integer not null default 0;
         alter table _checkpoint alter result set compression default;

@@ -88,8 +88,8 @@ class Agent:
     def post(self, path, **body):
         return self.http.post(f"{self.path}/{path}", json=body)
 
-    def claim(self, *tasks, limit=1, wait=0):
-        reply = ok(self.post("claim", tasks=tasks or ["work"], limit=limit, wait=wait))
+    def claim(self, *tasks, limit=1, wait=0, **more):
+        reply = ok(self.post("claim", tasks=tasks or ["work"], limit=limit, wait=wait, **more))
         return [Run(self, run) for run in reply["runs"]]
 
     def beat(self, *runs):

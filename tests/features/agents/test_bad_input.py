@@ -46,6 +46,14 @@ CASES = [
     ("RUN/events", f'{{"events": [{GOOD[:-2]}{2**63}}}]}}', 422, "events.0.seq"),
     ("RUN/events", f'{{"events": [{",".join([GOOD] * 1001)}]}}', 422, "1000"),
     ("RUN/chunks", '{"chunks": ["fine", 1e999]}', 422, "infinity"),
+    ("AGENT/claim", '{"tasks": ["work"], "queues": []}', 422, "queues"),
+    ("AGENT/claim", '{"tasks": ["work"], "claim_id": "\\u0000"}', 422, "claim_id"),
+    ("RUN/progress", '{"done": -1}', 422, "done"),
+    ("RUN/steps", '{"name": "\\u0000", "result": 1}', 422, "NUL"),
+    ("AGENT/runs/2/steps", '{"name": "a"}', 404, "no run 2"),
+    ("RUN/finish", '{"retry": true, "hand_back": true}', 422, "not both"),
+    ("RUN/finish", '{"result": 1, "retry_after": 5}', 422, "retry_after goes"),
+    ("RUN/finish", '{"result": null, "started": false}', 422, "started goes"),
     ("RUN/finish", "{}", 422, "result"),
     ("RUN/finish", '{"result": 1, "error": "x"}', 422, "not both"),
     ("RUN/finish", f'{{"result": "{"x" * 4_500_000}"}}', 422, "limit"),
@@ -128,4 +136,6 @@ def test_schemathesis_finds_no_error_and_no_reply_outside_the_spec(server, tmp_p
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.api}/openapi.json"]
     command += [*options.split(), "--header", f"Authorization: Bearer {TOKEN}"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=110)
-    assert done.returncode == 0 and "Tested: 10" in done.stdout, done.stdout + done.stderr
+    paths = ok(server.http.get("/openapi.json"))["paths"].values()
+    tested = sum(method != "delete" for methods in paths for method in methods)
+    assert done.returncode == 0 and f"Tested: {tested}" in done.stdout, done.stdout + done.stderr

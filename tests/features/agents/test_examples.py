@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from jobledger import JobCancelled
@@ -11,7 +13,9 @@ def test_the_node_agent_streams_stops_and_outlives_its_server(ledger, postgres_u
     serve = ("jobledger", "serve", "words:ledger")
     with (
         Server(postgres_url, schema, serve, folder) as server,
-        Program([node, "agent.mjs"], postgres_url, schema, folder, JOBLEDGER_API=server.api),
+        Program(
+            [node, "agent.mjs"], postgres_url, schema, folder, JOBLEDGER_API=server.api
+        ) as agent,
     ):
         endless = ledger.ref("count_words").submit(text="on " * 9999, pause=0.02)
         words = [f"w{n}" for n in range(20)]
@@ -30,6 +34,20 @@ def test_the_node_agent_streams_stops_and_outlives_its_server(ledger, postgres_u
             endless.result(20)
         broken = ledger.ref("count_words").submit(text=5)
         wait_until(lambda: broken.snapshot().failures)
+        early = ledger.ref("count_words").submit(text="", not_before=time.time() + 600)
+        wait_until(lambda: early.snapshot().waiting_on.startswith("backoff"))
+        cut_short = ledger.ref("count_words").submit(text="on " * 9999, pause=0.02)
+        wait_until(lambda: cut_short.snapshot().progress)
+        agent.process.terminate()
+        assert agent.process.wait(20) == 0
+        for each, outcome in ((early, "snoozed"), (cut_short, "stopped")):
+            detail = ledger.admin.job(each.id)
+            assert (detail.runs[0].outcome, detail.job.failures, detail.job.crashes) == (
+                outcome,
+                0,
+                0,
+            )
+        assert [step.name for step in detail.steps] == ["split"]
 
 
 def test_a_new_chat_message_replaces_the_running_reply(ledger, postgres_url, schema):

@@ -28,7 +28,10 @@ create table _incarnation (
     -- It has ended and none of its runs is left.
     cleared boolean not null default false,
     -- For an agent, the tasks of the token that opened it; null for all.
-    only_tasks text[]
+    only_tasks text[],
+    -- When it last began a claim, and last listed its runs in a heartbeat.
+    last_claim_at timestamptz,
+    last_listing_at timestamptz
 ) with (@busy, fillfactor = 50);
 create index _incarnation_open on _incarnation (kind) where not cleared;
 create index _incarnation_past on _incarnation (ended_at) where cleared;

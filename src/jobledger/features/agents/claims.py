@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import uuid
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 
 from jobledger.db.operation import Operation
 from jobledger.engine.claim.claims import (
@@ -20,7 +22,7 @@ from jobledger.engine.settle.writing import RunRef, change_runs
 from jobledger.engine.store import Store
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 from jobledger.features.agents.leases import Leases
-from jobledger.features.agents.operations import claim_for_agent
+from jobledger.features.agents.operations import Asker, claim_for_agent, read_claimed_runs
 from jobledger.registry import ExternalSpec
 from jobledger.relay.handler import RELEASED
 from jobledger.tuning import tuning
@@ -32,11 +34,24 @@ Taken = list[tuple[str, Claim]]
 class Poll:
     """One claim request."""
 
-    def __init__(self, incarnation: str, specs: list[ExternalSpec], limit: int) -> None:
+    def __init__(
+        self,
+        incarnation: str,
+        specs: list[ExternalSpec],
+        limit: int,
+        queues: list[str] | None,
+        claim_id: str | None,
+    ) -> None:
         self.incarnation, self.specs, self.limit = incarnation, specs, limit
+        self.asker = Asker(incarnation, queues, claim_id, str(uuid.uuid4()))
+        # An earlier request under its `claim_id` has taken the runs.
+        self.is_repeat = False
         self.resumed = asyncio.Event()
         self.abandoned = False
         self.lease = 0.0
+
+    def serves(self, queue: str) -> bool:
+        return self.asker.queues is None or queue in self.asker.queues
 
     def abandon(self) -> None:
         """Its client has gone."""
@@ -85,21 +100,24 @@ class Claims:
         deadline, surveyed = clock() + wait, self._surveyed
         self._survey_wanted.set()
         await surveyed.wait()
-        taken = await self._take(poll, always_renew=True)
+        taken = await self._take(poll, is_first=True)
+        if poll.is_repeat:
+            return await self._database.arun(read_claimed_runs(poll.asker))
         keep_at = clock() + poll.lease / 3
         while not (taken or poll.abandoned or self._closing) and clock() < deadline:
             if await self._wait(poll, min(deadline, keep_at)):
-                taken = await self._take(poll, always_renew=False)
+                taken = await self._take(poll, is_first=False)
             if not taken and clock() >= keep_at:
                 await self._leases.keep_if_idle(poll.incarnation)
                 keep_at = clock() + poll.lease / 3
-        if taken and poll.abandoned:
+        # Under a `claim_id`, a repeat may have been given these runs already.
+        if taken and poll.abandoned and poll.asker.claim_id is None:
             unseen = [RunRef(run.job_id, poll.incarnation, run.sequence) for _, run in taken]
             await self._database.arun(change_runs(dict.fromkeys(unseen, RELEASED)))
             return []
         # Each success resumes two more, so a burst of jobs reaches many agents in a few rounds.
-        for task in {task for task, _ in taken}:
-            self._resume_polls(task, 2)
+        for task, queue in {(task, run.queue) for task, run in taken}:
+            self._resume_polls(task, queue, 2)
         return taken
 
     async def _wait(self, poll: Poll, until: float) -> bool:
@@ -116,15 +134,16 @@ class Claims:
                 self._waiting[spec.name].pop(poll, None)
         return poll.resumed.is_set() and not (poll.abandoned or self._closing)
 
-    def _resume_polls(self, task: str, count: int) -> None:
+    def _resume_polls(self, task: str, queue: str, count: int) -> None:
         polls = self._waiting.get(task) or OrderedDict()
-        for _ in range(min(count, len(polls))):
-            polls.popitem(last=False)[0].resumed.set()
+        for poll in list(islice((each for each in polls if each.serves(queue)), count)):
+            del polls[poll]
+            poll.resumed.set()
 
-    async def _take(self, poll: Poll, always_renew: bool) -> Taken:
+    async def _take(self, poll: Poll, is_first: bool) -> Taken:
         if self._survey is None:
             raise DatabaseUnavailable("the outbox could not be read; try again")
-        lanes = Lanes({spec.name: spec.rules for spec in poll.specs}, None)
+        lanes = Lanes({spec.name: spec.rules for spec in poll.specs}, poll.asker.queues)
         lanes.reset(self._survey)
         stored = json.dumps({spec.name: spec.stored for spec in poll.specs})
         taken: Taken = []
@@ -132,18 +151,22 @@ class Claims:
         while byte_room > 0:
             room = 0 if poll.abandoned else poll.limit - len(taken)
             chosen = lanes.share(list(lanes.open.values()), room, room)
-            if not chosen and not always_renew:
+            if not chosen and not is_first:
                 break
             asked = [lane.as_parameter(number) for number, lane in enumerate(chosen)]
             try:
                 poll.lease, runs = await self._database.arun(
-                    claim_for_agent(poll.incarnation, stored, asked, byte_room, always_renew)
+                    claim_for_agent(poll.asker, stored, asked, byte_room, is_first)
                 )
             except DatabaseUnavailable:
-                if not taken:
+                # This statement may have taken more, which a repeat of the claim would get too.
+                if not taken or poll.asker.claim_id is not None:
                     raise
                 break
-            always_renew = False
+            if runs is None:
+                poll.is_repeat = True
+                break
+            is_first = False
             taken += [(chosen[run.lane].task, run) for run in runs]
             byte_room -= runs[-1].bytes_so_far if runs else 0
             lanes.advance(chosen, runs, byte_room <= 0)
@@ -167,7 +190,7 @@ class Claims:
             surveyed.set()
         for lane in survey.lanes:
             if lane.queue not in survey.paused:
-                self._resume_polls(lane.task, 1)
+                self._resume_polls(lane.task, lane.queue, 1)
         return 0
 
     def _read_outbox(self) -> Operation[Survey]:

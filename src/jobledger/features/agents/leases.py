@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from jobledger.core.decisions import Command
 from jobledger.db.operation import call, rows_of
 from jobledger.engine.leases.incarnations import reconcile
-from jobledger.engine.settle.writing import change_runs
+from jobledger.engine.settle.writing import Change, RunRef, change_runs
 from jobledger.engine.store import Store
 from jobledger.errors import DatabaseUnavailable
 from jobledger.features.agents.operations import AgentStatus, renew_agents
@@ -17,6 +18,12 @@ DEFAULT_LEASE = 15.0
 GATHER = 0.01
 # How long a heartbeat waits for its agent's row to be unlocked.
 LOCK_TIMEOUT = 1.0
+
+_LOST = Change(
+    Command.DISOWN,
+    error="its agent never named it, so the claim's reply seems lost; "
+    "list `runs` in heartbeats, or give each claim a `claim_id`",
+)
 
 
 @dataclass
@@ -62,8 +69,15 @@ class Leases:
         lease = status.check_alive(incarnation)
         if not status.renewed:
             await self._renew_locked(incarnation)
+        is_first = incarnation in joined.beating
         listed = joined.beating.pop(incarnation, None)
-        if listed is not None and (changes := reconcile(incarnation, status.runs, listed)):
+        if listed is not None:
+            changes = reconcile(incarnation, status.runs, listed)
+        else:
+            # Of the heartbeats in one round, only the first counts a mismatch.
+            lost = (run for run in status.runs if is_first and run.sequence in status.unconfirmed)
+            changes = {RunRef(run.job_id, incarnation, run.sequence): _LOST for run in lost}
+        if changes:
             await self._store.database.arun(change_runs(changes))
         stopping = {run.sequence for run in status.runs if run.stopping}
         return sorted(
@@ -105,8 +119,9 @@ class Leases:
         this, self._round = self._round, _Round()
         self._renewing_since = asyncio.get_running_loop().time()
         try:
+            silent = [agent for agent, listed in this.beating.items() if listed is None]
             found = await self._renewing.run(
-                renew_agents(this.beating, this.polling, min(self.declared))
+                renew_agents(this.beating, this.polling, silent, min(self.declared))
             )
             this.statuses = dict.fromkeys([*this.beating, *this.polling], AgentStatus()) | found
         except BaseException:

@@ -2,9 +2,12 @@
 
 -- Claims for an agent, which from now on serves `task_options` under the shortest of their leases.
 -- `lease` is null if there is no such agent. The lock on its row keeps sequences from repeating.
+-- One request may call this several times. `earlier` is 'claimed' if an earlier request under its
+-- `given_id` took runs, and 'overtaken' if a later one has begun; either way it takes nothing.
 create function _claim_for_agent(
-    claimer uuid, task_options jsonb, lanes json, session json, max_bytes bigint, always_renew boolean,
-    out lease float8, out ended_by text, out claims json
+    claimer uuid, task_options jsonb, lanes json, session json, max_bytes bigint, is_first boolean,
+    queue_names text[], given_id text, request_id uuid,
+    out lease float8, out ended_by text, out claims json, out earlier text
 ) language plpgsql @entry set lock_timeout = '2s' as $$
 declare
     me _incarnation;
@@ -21,35 +24,79 @@ begin
     if me.ended_at is not null then
         return;
     end if;
-    if json_array_length(lanes) > 0 then
+    if given_id is not null and is_first then
+        insert into _agent_claim (incarnation, claim_id, request, asked_at)
+        values (claimer, given_id, request_id, claimed_at)
+        on conflict (incarnation, claim_id) do update set request = excluded.request, asked_at = excluded.asked_at;
+        earlier := (select 'claimed' from _agent_run where incarnation = claimer and claim_id = given_id limit 1);
+    elsif given_id is not null then
+        earlier := (
+            select 'overtaken' from _agent_claim
+            where incarnation = claimer and claim_id = given_id and request <> request_id);
+    end if;
+    if json_array_length(lanes) > 0 and earlier is null then
         with claimed as materialized (
             select * from _claim_jobs(claimer, greatest(me.sequence_floor, 1), lanes, session, max_bytes)
         ), remembered as (
-            insert into _agent_run (incarnation, sequence, job_id, generation, deadline)
-            select claimer, c.sequence, c.job_id, c.generation, claimed_at + make_interval(
+            insert into _agent_run (incarnation, sequence, job_id, generation, claim_id, deadline)
+            select claimer, c.sequence, c.job_id, c.generation, given_id, claimed_at + make_interval(
                 secs => (task_options -> (lanes -> c.lane ->> 'task') ->> 'timeout')::float8)
             from claimed c
         )
         select max(c.sequence) + 1, json_agg(c order by c.sequence) into next_sequence, claims from claimed c;
     end if;
-    if always_renew or claims is not null then
+    if is_first or claims is not null then
         update _incarnation set tasks = task_options, lease = make_interval(secs => _claim_for_agent.lease),
-            renewed_at = _now(), sequence_floor = coalesce(next_sequence, sequence_floor)
+            renewed_at = _now(), sequence_floor = coalesce(next_sequence, sequence_floor),
+            last_claim_at = case when is_first then claimed_at else last_claim_at end,
+            queues = case when queue_names is not null and (me.tasks = '{}' or me.queues is not null)
+                then array(select distinct unnest(me.queues || queue_names) order by 1) end
         where id = claimer;
     end if;
 end $$;
 
+-- The runs of a claim that have not ended, with the fields that an agent is told.
+create function _read_claimed_runs(agent_id uuid, given_id text) returns setof json
+language plpgsql stable @entry as $$
+begin
+    return query
+    select json_build_object(
+        'task', s.task, 'job_id', s.job_id, 'sequence', s.sequence, 'generation', s.generation,
+        'counts', array[s.failures], 'args', j.args::text, 'accepted', date_part('epoch', j.accepted_at),
+        'key', s.key, 'wake', j.wake, 'queue', s.queue, 'context', j.context::text, 'group', j.group_name)
+    from _agent_run r,
+        lateral (select * from _live_run where job_id = r.job_id and generation = r.generation offset 0) s,
+        lateral (select * from _job where id = r.job_id offset 0) j
+    where r.incarnation = agent_id and r.claim_id = given_id order by r.sequence;
+end $$;
+
+-- For an agent whose heartbeat lists nothing: the runs whose claim's reply it seems to have lost. That
+-- claim cannot be repeated, the agent has claimed again since, and for a lease it has not named the run.
+create function _find_unconfirmed_runs(me _incarnation) returns bigint[] language plpgsql stable as $$
+begin
+    return array(
+        select s.sequence from _live_run s
+        where s.external and s.incarnation = me.id and s.seq = 0
+            and s.started_at < me.last_claim_at and s.started_at < (select _now()) - me.lease
+            and (s.mismatches > 0 or s.started_at > coalesce(me.last_listing_at, '-infinity'))
+            and (select claim_id is null and chunks = 0 and not is_confirmed from _agent_run r
+                where r.incarnation = me.id and r.sequence = s.sequence));
+end $$;
+
 -- Renews the leases of the agents in `beating`, and of those in `polling` that hold no run: an open
 -- long-poll shows too little life to keep a run. A row that someone has locked is not renewed. Lists
--- each agent's runs. An agent that has not claimed yet is told `shortest_lease`.
-create function _renew_agents(beating uuid[], polling uuid[], shortest_lease float8)
-returns table (id text, lease float8, ended_by text, renewed boolean, runs json)
+-- each agent's runs. An agent that has not claimed yet is told `shortest_lease`. `silent` are those
+-- of `beating` that list no runs.
+create function _renew_agents(beating uuid[], polling uuid[], silent uuid[], shortest_lease float8)
+returns table (id text, lease float8, ended_by text, renewed boolean, runs json, unconfirmed bigint[])
 language plpgsql @entry as $$
 #variable_conflict use_column
 declare
     renewal timestamptz := _now();
 begin
-    update _incarnation set renewed_at = renewal where ctid = any(array(
+    update _incarnation set renewed_at = renewal,
+        last_listing_at = case when id <> all(silent) and id = any(beating) then renewal else last_listing_at end
+    where ctid = any(array(
         select i.ctid
         from (
             select unnest(beating)
@@ -63,9 +110,10 @@ begin
     select asking.id::text, case when i.tasks = '{}' then shortest_lease else date_part('epoch', i.lease) end,
         i.ended_by, i.renewed_at >= renewal, (
         select json_agg(json_build_array(sequence, job_id, stop is not null, mismatches))
-        from _live_run where external and incarnation = asking.id)
+        from _live_run where external and incarnation = asking.id),
+        case when asking.id = any(silent) then _find_unconfirmed_runs(i.whole) end
     from (select distinct unnest(beating || polling)) as asking (id), lateral (
-        select lease, tasks, ended_by, renewed_at from _incarnation
+        select lease, tasks, ended_by, renewed_at, agent as whole from _incarnation agent
         where id = asking.id and kind = 'agent' offset 0) i;
 end $$;
 
@@ -84,10 +132,14 @@ declare
         where not cleared and kind = 'agent' and ended_at is null
             and greatest(renewed_at, since) + lease < at and (tasks ?| served or tasks = '{}')
         limit 5000 for no key update skip locked);
+    -- Well past the longest wait of a claim.
+    forget_before timestamptz := at - interval '5 minutes';
 begin
     if silent <> '{}' then
         perform _end_incarnations(silent, 'lease_expired');
     end if;
+    delete from _agent_claim where ctid = any(array(
+        select ctid from _agent_claim where asked_at < forget_before limit 5000 for update skip locked));
     checked_at := at;
     listening_since := since;
 end $$;

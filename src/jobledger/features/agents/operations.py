@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
+from jobledger.checks import MAX_ID
 from jobledger.core.decisions import IDLE, Command, Decision, Ended, Observe, decide
 from jobledger.core.lifecycle import (
     IgnoredReason,
@@ -14,9 +15,15 @@ from jobledger.core.lifecycle import (
     VerdictKind,
     judge_late,
 )
-from jobledger.db.operation import SEPARATOR, Operation, array, call, run_call
+from jobledger.core.outcomes import Outcome
+from jobledger.db.operation import Operation, array, call, run_call
 from jobledger.engine.claim.claims import Claim, first_session
-from jobledger.engine.leases.incarnations import Description, StoredRun, open_incarnation
+from jobledger.engine.leases.incarnations import (
+    Description,
+    StoredRun,
+    list_live_runs,
+    open_incarnation,
+)
 from jobledger.engine.settle.situations import Situation, load_situations
 from jobledger.engine.settle.writing import Change, RunRef, change_runs, encode_decision
 from jobledger.errors import DatabaseUnavailable, JobNotFound, RunReplaced
@@ -24,6 +31,9 @@ from jobledger.errors import DatabaseUnavailable, JobNotFound, RunReplaced
 MAX_DIAGNOSTICS = 100
 # Each missed guard means that another request about the same run got through.
 MAX_TRIES = 200
+HAND_BACK_TRIES = 5
+
+_STOPPED = Change(Ended(Outcome.STOPPED))
 
 Ruling = tuple[VerdictKind, IgnoredReason | RejectReason | None]
 
@@ -43,6 +53,8 @@ class AgentStatus(NamedTuple):
     ended_by: str | None = None
     renewed: bool = False
     runs: Sequence[StoredRun] = ()
+    # If its heartbeat lists nothing, the sequences of the runs that it seems never to have got.
+    unconfirmed: Sequence[int] = ()
 
     def check_alive(self, incarnation: str) -> float:
         """Returns its lease."""
@@ -54,6 +66,15 @@ class AgentStatus(NamedTuple):
                 "another"
             )
         return self.lease
+
+
+class Asker(NamedTuple):
+    """What every statement of one claim request repeats."""
+
+    incarnation: str
+    queues: list[str] | None
+    claim_id: str | None
+    request_id: str
 
 
 class Finished(NamedTuple):
@@ -90,33 +111,49 @@ def read_agent_tasks(incarnation: str) -> Operation[list[str] | None]:
 
 
 def end_agent(incarnation: str) -> Operation[None]:
+    """Hands its runs back, as a relay does when it shuts down."""
+    for _ in range(HAND_BACK_TRIES):
+        runs = yield from list_live_runs(incarnation, MAX_ID)
+        stopped = {RunRef(run.job_id, incarnation, run.sequence): _STOPPED for run in runs}
+        if not stopped or not (yield from change_runs(stopped)).missed:
+            break
+    # Whatever stayed locked is recovered as after a crash.
     yield call("_end_agent", incarnation)
 
 
 def claim_for_agent(
-    incarnation: str,
-    task_options: str,
-    lanes: list[dict[str, Any]],
-    max_bytes: int,
-    always_renew: bool,
-) -> Operation[tuple[float, list[Claim]]]:
-    """Gives the agent's lease too."""
-    asked = json.dumps(lanes), first_session(Command.CLAIM_OUTSIDE), max_bytes
-    ((lease, ended_by, claims),) = yield call(
-        "_claim_for_agent", incarnation, task_options, *asked, always_renew
+    asker: Asker, task_options: str, lanes: list[dict[str, Any]], max_bytes: int, is_first: bool
+) -> Operation[tuple[float, list[Claim] | None]]:
+    """Gives the agent's lease too. The claims are None if its `claim_id` has taken runs before."""
+    asked = json.dumps(lanes), first_session(Command.CLAIM_OUTSIDE), max_bytes, is_first
+    ((lease, ended_by, claims, earlier),) = yield call(
+        "_claim_for_agent", asker.incarnation, task_options, *asked, *asker[1:]
     )
-    return AgentStatus(lease, ended_by).check_alive(incarnation), [
-        Claim(**each) for each in claims or ()
-    ]
+    lease = AgentStatus(lease, ended_by).check_alive(asker.incarnation)
+    if earlier == "overtaken":
+        raise DatabaseUnavailable("a later request has this claim_id; send it again")
+    return lease, None if earlier else [Claim(**each) for each in claims or ()]
+
+
+def read_claimed_runs(asker: Asker) -> Operation[list[tuple[str, Claim]]]:
+    """Each with its task. The fields that only a relay reads are None."""
+    rows = yield call("_read_claimed_runs", asker.incarnation, asker.claim_id)
+    return [(run["task"], Claim._make(map(run.get, Claim._fields))) for (run,) in rows]
 
 
 def renew_agents(
-    beating: Collection[str], polling: Collection[str], shortest_lease: float
+    beating: Collection[str],
+    polling: Collection[str],
+    silent: Collection[str],
+    shortest_lease: float,
 ) -> Operation[dict[str, AgentStatus]]:
-    rows = yield call("_renew_agents", array(beating), array(polling), shortest_lease)
+    """`silent` are those of `beating` that list no runs."""
+    rows = yield call("_renew_agents", *map(array, (beating, polling, silent)), shortest_lease)
     return {
-        incarnation: AgentStatus(lease, ended_by, renewed, [StoredRun(*run) for run in runs or ()])
-        for incarnation, lease, ended_by, renewed, runs in rows
+        incarnation: AgentStatus(
+            lease, ended_by, renewed, [StoredRun(*run) for run in runs or ()], unconfirmed or ()
+        )
+        for incarnation, lease, ended_by, renewed, runs, unconfirmed in rows
     }
 
 
@@ -178,25 +215,12 @@ def finish_run(incarnation: str, sequence: int, change: Change) -> Operation[Fin
         if run.revision != before.revision:
             continue
         if not is_live:
-            raise _replaced(sequence)
+            raise replaced(sequence)
         decision = before.decide(ended)
         report = encode_decision(before, decision, True), result, error, min_wait, fingerprint
         if (yield from run_call("_finish_agent_run", incarnation, sequence, run.job_id, *report)):
             break
     return Finished(run.job_id, str(decision.outcome), decision.job.state)
-
-
-def append_chunks(
-    incarnation: str, sequence: int, offset: int | None, chunks: Sequence[str]
-) -> Operation[tuple[int, bool]]:
-    """Gives the count of the run's chunks, and whether it is asked to stop."""
-    for count, stop in (
-        yield call("_append_agent_chunks", incarnation, sequence, offset, SEPARATOR.join(chunks))
-    ):
-        if stop is None:
-            raise _replaced(sequence)
-        return count, stop
-    raise _no_run(incarnation, sequence)
 
 
 def _tries() -> Iterator[int]:
@@ -212,7 +236,7 @@ def _load(
     rows = yield call("_read_agent_run", incarnation, sequence, json.dumps(event_ids))
     loaded = (yield from load_situations([rows[0][0]])) if rows else []
     if not loaded:
-        raise _no_run(incarnation, sequence)
+        raise no_run(incarnation, sequence)
     now = loaded[0].situation
     is_live = (now.incarnation, loaded[0].sequence, now.ended_by) == (incarnation, sequence, None)
     return _AgentRun(*rows[0]), now, is_live
@@ -239,9 +263,9 @@ def no_agent(incarnation: str) -> JobNotFound:
     return JobNotFound(f"there is no agent {incarnation}; POST /incarnations opens one")
 
 
-def _no_run(incarnation: str, sequence: int) -> JobNotFound:
+def no_run(incarnation: str, sequence: int) -> JobNotFound:
     return JobNotFound(f"agent {incarnation} has claimed no run {sequence}, or it was pruned")
 
 
-def _replaced(sequence: int) -> RunReplaced:
+def replaced(sequence: int) -> RunReplaced:
     return RunReplaced(f"run {sequence} has ended or was replaced; stop it and drop its work")

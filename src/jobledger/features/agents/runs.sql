@@ -109,6 +109,45 @@ begin
     return next;
 end $$;
 
+-- Locks a run for a record, and notes that its agent knows of it. `job` is null if there is no such
+-- run, and `stop` if it has been replaced.
+create function _fence_agent_run(agent_id uuid, run_sequence bigint, out job bigint, out stop boolean)
+language plpgsql as $$
+begin
+    job := (select job_id from _agent_run where incarnation = agent_id and sequence = run_sequence);
+    if job is not null and (_fence_runs(agent_id, array[job], array[run_sequence], true)).missed = '{}' then
+        update _agent_run set is_confirmed = true
+        where incarnation = agent_id and sequence = run_sequence and not is_confirmed;
+        stop := (select s.stop is not null from _live_run s where job_id = job);
+    end if;
+end $$;
+
+create function _record_agent_progress(
+    agent_id uuid, run_sequence bigint, new_done bigint, new_total bigint, out job bigint, out stop boolean
+) language plpgsql @entry set lock_timeout = '2s' as $$
+begin
+    select f.job, f.stop into job, stop from _fence_agent_run(agent_id, run_sequence) f;
+    if stop is not null
+        and (_record_progress(agent_id, array[job], array[run_sequence], true, new_done::text, new_total::text)).missed <> '{}'
+    then
+        stop := null;
+    end if;
+end $$;
+
+-- Records the step if `new_result` is given and none is stored, and gives the stored result.
+create function _record_agent_step(
+    agent_id uuid, run_sequence bigint, step text, new_result text, out job bigint, out stop boolean, out stored text
+) language plpgsql @entry set lock_timeout = '2s' as $$
+begin
+    select f.job, f.stop into job, stop from _fence_agent_run(agent_id, run_sequence) f;
+    if stop is not null and new_result is not null and (_record_checkpoints(
+        agent_id, array[job], array[run_sequence], false, to_json(step)::text, new_result, '')).missed <> '{}'
+    then
+        stop := null;
+    end if;
+    stored := (select result::text from _checkpoint where job_id = job and name = step);
+end $$;
+
 create function _find_agent_faults() returns setof _fault language plpgsql stable @on(faults) as $$
 begin
     return query

@@ -11,10 +11,25 @@ create table _agent_run (
     fingerprint bytea,
     outcome text,
     state text,
+    -- Of the claim that took it, if the agent gave one.
+    claim_id text collate "C",
+    -- The agent has reported a step or progress, and so knows of it.
+    is_confirmed boolean not null default false,
     primary key (incarnation, sequence)
 ) @on(pruned_with_job);
 create index _agent_run_by_job on _agent_run (job_id);
 create index _agent_run_by_deadline on _agent_run (deadline) where deadline is not null;
+create index _agent_run_by_claim on _agent_run (incarnation, claim_id) where claim_id is not null;
+
+-- For a few minutes, the newest request under each `claim_id`. Only that one may take jobs.
+create table _agent_claim (
+    incarnation uuid,
+    claim_id text collate "C",
+    request uuid not null,
+    asked_at timestamptz not null,
+    primary key (incarnation, claim_id)
+) with (@busy);
+create index _agent_claim_by_age on _agent_claim (asked_at);
 
 create index _live_run_external on _live_run (incarnation, sequence) where external;
 

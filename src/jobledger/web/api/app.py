@@ -27,7 +27,7 @@ from jobledger import errors
 from jobledger.features.agents.operations import AgentEnded, AlreadyFinished
 from jobledger.ledger import Ledger
 from jobledger.values import explain
-from jobledger.web.api import models, routes
+from jobledger.web.api import agent_routes, models, routes
 from jobledger.web.api.access import accesses_of, check_access
 from jobledger.web.api.routes import Server
 from jobledger.web.tokens import Tokens, bearer_of
@@ -38,6 +38,7 @@ log = logging.getLogger("jobledger.api")
 BODY_MARGIN = 1024 * 1024
 
 _NO_TOKEN = "the token is missing, wrong or revoked; send the header Authorization: Bearer TOKEN"
+_ROUTES = [*routes.router.routes, *agent_routes.router.routes]
 _SCHEMAS: list[type[models.Model]] = [models.Event, models.Observation, models.Verdict]
 
 
@@ -72,7 +73,7 @@ class Api:
         self._task: asyncio.Task[None] | None = None
         self._started: asyncio.Future[None]
         self._router = Router(redirect_slashes=False, lifespan=lambda _: self.running())
-        for route in routes.router.routes:
+        for route in _ROUTES:
             if isinstance(route, APIRoute):
                 self._router.add_route(route.path, self._handler(route), route.methods)
         self._router.add_route("/openapi.json", _send_openapi)
@@ -188,7 +189,7 @@ def _parse_body(model: type[models.Model], body: bytearray) -> models.Model:
 
 @cache
 def _openapi() -> dict[str, Any]:
-    return get_openapi(title="jobledger", version=version("jobledger"), routes=routes.router.routes)
+    return get_openapi(title="jobledger", version=version("jobledger"), routes=_ROUTES)
 
 
 async def _send_openapi(request: Request) -> Response:

@@ -58,9 +58,15 @@ class SubmissionReply(Model):
     """The event ID was a replay, and this is the first job."""
 
 
-_JOB_FIELDS: dict[str, Any] = {
-    name: (kind, ...) for name, kind in get_type_hints(Snapshot).items() if name != "progress"
-}
+class JobProgress(Model):
+    done: int
+    total: int | None
+    generation: int
+
+
+_JOB_FIELDS: dict[str, Any] = {name: (kind, ...) for name, kind in get_type_hints(Snapshot).items()}
+# A named tuple would go out as an array.
+_JOB_FIELDS["progress"] = (JobProgress | None, ...)
 Job = pydantic.create_model("Job", __base__=Model, **_JOB_FIELDS)
 
 
@@ -90,6 +96,10 @@ class Claim(Model):
     limit: Annotated[int, Field(ge=1, le=MAX_PER_REQUEST)] | None = 1
     wait: Annotated[float, Field(ge=0, le=MAX_WAIT)] | None = 0
     """How many seconds to wait for a first job."""
+    queues: Annotated[list[Label], Field(min_length=1, max_length=MAX_PER_REQUEST)] | None = None
+    """Take jobs only from these. Without it, from every queue."""
+    claim_id: Label | None = None
+    """New for each claim. Sent again, the claim gives the same runs, less those that have ended."""
 
 
 class Run(Model):
@@ -99,9 +109,12 @@ class Run(Model):
     seq: int
     """The watermark. The run's first event carries a higher one."""
     task: str
+    queue: str
     key: str | None
     wake: str | None
     attempt: int
+    is_last_attempt: bool
+    """Whether the job fails if this run does."""
     idempotency_key: str
     """The same on every try, and unique across databases."""
     context: dict[str, Any]
@@ -128,7 +141,8 @@ HeldRun = Annotated[Count, BeforeValidator(_sequence_of)]
 
 class Heartbeat(Model):
     runs: Annotated[list[HeldRun], Field(max_length=MAX_HELD_RUNS)] | None = None
-    """The sequence of every run that the agent holds. Without it, nothing is reconciled."""
+    """The sequence of every run that the agent holds. It may be left out if each claim has a
+    `claim_id`."""
 
 
 class HeartbeatReply(Model):
@@ -209,24 +223,70 @@ class ChunksReply(Model):
     stop: bool
 
 
+class Progress(Model):
+    done: Count
+    total: Count | None = None
+
+
+class ProgressReply(Model):
+    stop: bool
+
+
+class Step(Model):
+    """Without `result`, it only asks whether the step is recorded."""
+
+    name: Key
+    result: Any = None
+
+
+class StepReply(Model):
+    recorded: bool
+    result: Any
+    """The first that any run of the job recorded under this name."""
+    stop: bool
+
+
 class Finish(Model):
-    """Holds either `result` or `error`."""
+    """Holds one of `result`, `error`, `retry` and `hand_back`."""
 
     result: Any = None
     error: str | None = None
     fatal: bool | None = False
     """With `error`: fail the job now, whatever attempts are left."""
-    retry_after: Seconds | None = 0
-    """With `error`: the least wait before the next attempt."""
+    retry: bool | None = False
+    """Run the job again after the task's backoff. It costs no attempt."""
+    retry_after: Seconds | None = None
+    """With `error`: the least wait before the next attempt. Otherwise it means `retry`, with this
+    wait in place of the backoff."""
+    hand_back: bool | None = False
+    """The agent has stopped the run unfinished, as at a shutdown. It costs no attempt."""
+    started: bool | None = True
+    """With `hand_back`: false if no work was begun, so that no `on_crash` rule holds the job."""
+
+    @property
+    def asks_to_retry(self) -> bool:
+        gives_only_a_wait = self.error is None and "result" not in self.model_fields_set
+        return bool(self.retry) or (gives_only_a_wait and self.retry_after is not None)
 
     @model_validator(mode="after")
-    def _check_result_or_error(self) -> Self:
-        if self.error is None and "result" not in self.model_fields_set:
-            raise ValueError("pass result, which may be null, or error")
-        if self.error is not None and self.result is not None:
-            raise ValueError("pass result or error, not both")
-        if self.error is None and (self.fatal or self.retry_after):
-            raise ValueError("fatal and retry_after go with error")
+    def _check_one_end(self) -> Self:
+        ends = {
+            "result": self.result is not None,
+            "error": self.error is not None,
+            "retry": self.asks_to_retry,
+            "hand_back": self.hand_back,
+        }
+        given = [name for name, is_given in ends.items() if is_given]
+        if len(given) > 1:
+            raise ValueError(f"pass {given[0]} or {given[1]}, not both")
+        if not given and "result" not in self.model_fields_set:
+            raise ValueError("pass result, which may be null, or error, retry or hand_back")
+        if self.fatal and self.error is None:
+            raise ValueError("fatal goes with error")
+        if self.retry_after and given not in (["error"], ["retry"]):
+            raise ValueError("retry_after goes with error or retry")
+        if self.started is False and not self.hand_back:
+            raise ValueError("started goes with hand_back")
         return self
 
 
