@@ -7,7 +7,7 @@ import pytest
 
 from tests.web.serving import BEARER, PREFIX, TOKEN, Client, mounted, serving
 
-PAGES = ["/", "/jobs", "/faults", "/keys", "/relays", "/batches", "/audit"]
+PAGES = ["/", "/jobs", "/faults", "/keys", "/relays", "/batches", "/schedules", "/audit"]
 
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", f"Basic {TOKEN}", "Bearer é"])

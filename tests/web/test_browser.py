@@ -93,7 +93,7 @@ def test_hostile_text_stays_text_on_every_page(browser, ledger, sql):
         done.result(20)
         wait_until(lambda: failed.snapshot().state == "failed")
         sql("select pause(%s, %s, %s)", HOSTILE, HOSTILE, HOSTILE)
-        pages = ["/", "/jobs", "/faults", "/keys", "/relays", "/batches", "/audit"]
+        pages = ["/", "/jobs", "/faults", "/keys", "/relays", "/batches", "/schedules", "/audit"]
         for path in [*pages, f"/jobs/{done.id}", f"/jobs/{failed.id}"]:
             browser.open(path)
             assert HOSTILE in browser.texts("main")[0], path

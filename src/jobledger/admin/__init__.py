@@ -26,3 +26,4 @@ from jobledger.admin.rows import StepRow as StepRow
 from jobledger.admin.rows import TotalRow as TotalRow
 from jobledger.admin.search import JobFilters as JobFilters
 from jobledger.features.batches.importing import Imported as Imported
+from jobledger.features.schedules.reading import SchedulePage as SchedulePage

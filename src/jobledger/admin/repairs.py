@@ -11,7 +11,10 @@ from jobledger.errors import InvalidRequest
 
 # The most jobs that one transaction changes.
 REPAIR_CHUNK = 1000
-ACTIONS = ("cancel", "retry", "release_key", "declare_dead", "pause", "resume", "unsubscribe")
+ACTIONS = (
+    *("cancel", "retry", "release_key", "declare_dead", "pause", "resume", "unsubscribe"),
+    *("pause_schedule", "resume_schedule", "trigger_schedule", "delete_schedule"),
+)
 
 
 class RepairOptions(JobFilters, total=False):

@@ -5,7 +5,18 @@ from typing import Any
 
 import click
 
-from jobledger.cli import demo, jobs, maintenance, recover, relay, repairs, serve, status, tokens
+from jobledger.cli import (
+    demo,
+    jobs,
+    maintenance,
+    recover,
+    relay,
+    repairs,
+    schedules,
+    serve,
+    status,
+    tokens,
+)
 from jobledger.cli.output import escape
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 
@@ -14,6 +25,7 @@ COMMANDS = [
     *(maintenance.migrate, relay.relay, demo.demo, jobs.submit, status.status, jobs.jobs),
     *(jobs.show, repairs.cancel, repairs.retry, recover.recover, repairs.pause, repairs.resume),
     *(maintenance.prune, maintenance.retention, maintenance.doctor, serve.serve),
+    schedules.schedules,
     tokens.token,
 ]
 EXIT_CODES = {InvalidRequest: 2, DatabaseUnavailable: 3}

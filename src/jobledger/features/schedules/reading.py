@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 from jobledger.checks import check_count, check_name
@@ -11,6 +11,8 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.schedules.firing import in_utc
 from jobledger.features.schedules.schedule import Definition
 from jobledger.features.schedules.slots import Timing
+
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 class Schedule(NamedTuple):
@@ -35,8 +37,24 @@ class Schedule(NamedTuple):
     args: dict[str, Any] | None
     context: dict[str, Any] | None
 
+    @property
+    def timing(self) -> str:
+        """For people to read, as in "every 15 min" or "@daily, Asia/Tokyo"."""
+        if not (every := self.every):
+            return str(self.cron) if self.tz == "UTC" else f"{self.cron}, {self.tz}"
+        return next(f"every {every // size} {unit}" for unit, size in _UNITS if every % size == 0)
+
+    def state_at(self, now: datetime) -> str:
+        """One of "paused", "unserved" (no relay declares it any more), "late" and "active"."""
+        if self.paused:
+            return "paused"
+        if self.declared and not (self.seen_at and now - self.seen_at < timedelta(minutes=1)):
+            return "unserved"
+        is_overdue = self.next_slot and now - self.next_slot > timedelta(seconds=20)
+        return "late" if self.error or is_overdue else "active"
+
     def next_slots(self, count: int = 3) -> list[datetime]:
-        """`next_slot` and those that follow it. None while it is paused."""
+        """`next_slot` and those that follow it. There are none while it is paused."""
         check_count("count", count, most=10_000)
         slots, timing = [self.next_slot] if self.next_slot else [], _timing_of(self)
         with suppress(InvalidRequest):  # A relay that cannot read it either says so, in `error`.

@@ -27,6 +27,7 @@ SUBJECTS = {
     "declare_dead": "Incarnation",
     "pause": "Queue",
     "resume": "Queue",
+    **{f"{verb}_schedule": "Schedule" for verb in ("pause", "resume", "trigger", "delete")},
 }
 _TEXT_FILTERS = ("state", "task", "queue", "key", "event_id", "waiting_on")
 
@@ -89,6 +90,13 @@ def batches(admin: Admin, params: Params) -> Context:
     return _paged(admin.batches(_parse_after(params), ROWS + 1), "id")
 
 
+def schedules(admin: Admin, params: Params) -> Context:
+    order = _one_of("order", params.get("order", "soonest"), ("soonest", "name"))
+    prefix = params.get("prefix", "")
+    page = admin.schedule_page(params.get("after"), ROWS, prefix, order == "soonest")
+    return {"order": order, "prefix": prefix, **page._asdict()}
+
+
 def audit(admin: Admin, params: Params) -> Context:
     return _paged(admin.audit(_parse_after(params), ROWS + 1), "id")
 
@@ -112,6 +120,7 @@ PAGES: dict[str, Page] = {
     "/keys": keys,
     "/relays": relays,
     "/batches": batches,
+    "/schedules": schedules,
     "/audit": audit,
     "/repairs/{action}": confirm,
 }
