@@ -91,8 +91,20 @@ class Fail(Exception):
 
 
 class DeliveryError(Exception):
-    """Raised by a destination: the attempt failed. `retry_after` is the least wait in seconds."""
+    """Raised by a destination: the attempt failed. `retry_after` is the least wait in seconds.
 
-    def __init__(self, message: str, retry_after: float | None = None) -> None:
+    With `slow_down`, the whole subscription waits that long; with `pause`, until it is resumed.
+    """
+
+    slow_down = pause = False
+
+    def __init__(
+        self,
+        message: str,
+        retry_after: float | None = None,
+        *,
+        slow_down: bool = False,
+        pause: bool = False,
+    ) -> None:
         super().__init__(message)
-        self.retry_after = retry_after
+        self.retry_after, self.slow_down, self.pause = retry_after, slow_down, pause

@@ -131,6 +131,7 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
             "_find_jobs",
             "_served_queues",
             "_reached_limits",
+            "_read_pauses",
             "_view_labels",
             "_read_batches",
             "_watch_batches",

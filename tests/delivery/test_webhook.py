@@ -17,7 +17,7 @@ from tests.delivery.sending import (
     assert_keeps_secrets,
     message,
 )
-from tests.delivery.servers import HOST, PASSWORD
+from tests.delivery.servers import HOST, PASSWORD, HttpReceiver
 
 SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
 OTHER_SECRET = "whsec_" + base64.b64encode(bytes(range(1, 25))).decode()
@@ -77,7 +77,7 @@ def test_any_other_status_fails_after_one_request(sender, receiver, webhook, sta
     receiver.answer_with(status, {"Location": TARGET}, text=f"no route for {TARGET}")
     error = sender.failure(webhook)
     assert f"answered {status}" in str(error)
-    assert error.retry_after is None
+    assert (error.retry_after, error.slow_down, error.pause) == (None, False, status == 410)
     assert len(receiver.requests) == 1
 
 
@@ -167,6 +167,43 @@ def test_a_restart_of_the_receiver(sender, receiver, webhook):
     receiver.start()
     sender.send(webhook, sent)
     assert [each.headers["webhook-id"] for each in receiver.requests] == [sent.id] * 2
+
+
+def test_a_proxy_gets_the_request_and_its_own_password(sender, receiver):
+    with HttpReceiver() as proxy:
+        url = proxy.url.replace("//", f"//me:{PASSWORD}%40@")
+        sender.send(Webhook(receiver.url + TARGET, secret=SECRET, proxy=url), message(json="7"))
+    [request] = proxy.requests
+    assert (request.target, verify(request)["data"]) == (receiver.url + TARGET, 7)
+    login = base64.b64decode(request.headers["proxy-authorization"][6:]).decode()
+    assert (login, receiver.requests) == (f"me:{PASSWORD}@", [])
+
+
+def test_https_asks_for_a_tunnel_and_never_goes_round_the_proxy(sender, receiver):
+    asked = []
+
+    async def refuse(reader, writer):
+        asked.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    proxy = sender.run(asyncio.start_server(refuse, HOST, 0))
+    url = f"http://me:{PASSWORD}@{HOST}:{proxy.sockets[0].getsockname()[1]}"
+    secure = Webhook(receiver.url.replace("http", "https") + TARGET, secret=SECRET, proxy=url)
+    assert "the proxy answered 407" in str(sender.failure(secure))
+    assert asked[0].startswith(f"CONNECT {HOST}:{receiver.port} ".encode())
+    assert b"proxy-authorization: basic" in asked[0].lower()
+    proxy.close()
+    plain = Webhook(receiver.url, secret=SECRET, proxy=url)
+    assert "Cannot connect" in str(sender.failure(plain))
+    assert receiver.requests == []
+
+
+@pytest.mark.parametrize("proxy", ["", 3128, f"socks5://{HOST}", f"http://me:1/{PASSWORD}@{HOST}"])
+def test_a_bad_proxy_is_refused_without_being_quoted(receiver, proxy):
+    with pytest.raises(InvalidRequest, match="proxy: ") as caught:
+        Webhook(receiver.url, secret=SECRET, proxy=proxy)
+    assert_keeps_secrets(caught.value)
 
 
 def test_a_full_executor_holds_up_no_send(sender, receiver):

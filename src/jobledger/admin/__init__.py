@@ -23,6 +23,7 @@ from jobledger.admin.rows import RunRow as RunRow
 from jobledger.admin.rows import SessionRow as SessionRow
 from jobledger.admin.rows import Status as Status
 from jobledger.admin.rows import StepRow as StepRow
+from jobledger.admin.rows import SubscriptionRow as SubscriptionRow
 from jobledger.admin.rows import TotalRow as TotalRow
 from jobledger.admin.search import JobFilters as JobFilters
 from jobledger.features.batches.importing import Imported as Imported

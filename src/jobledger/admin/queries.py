@@ -52,6 +52,11 @@ class Queries:
         """Each queue's backlog, in the order of their names."""
         return self._read(rows.QueueRow, "select * from {schema}.queues order by name")
 
+    def subscriptions(self) -> list[rows.SubscriptionRow]:
+        """Those that messages are routed to, in the order of their names."""
+        select = "select * from {schema}.subscriptions order by name"
+        return self._read(rows.SubscriptionRow, select)
+
     def totals(self) -> list[rows.TotalRow]:
         """How many jobs have ever settled, for each queue, task and state."""
         select = "select * from {schema}.totals order by queue, task, state"

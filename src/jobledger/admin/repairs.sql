@@ -46,7 +46,7 @@ language plpgsql @entry as $$
 begin
     perform _check_text('a queue name', coalesce(pause.queue, ''), 200);
     insert into _queue as q (name, paused_at) values (pause.queue, _now())
-    on conflict (name) do update set paused_at = excluded.paused_at where q.paused_at is null;
+    on conflict (name) do update set paused_at = excluded.paused_at, held_by = null where q.paused_at is null;
     if not found then
         return 'already_paused';
     end if;
@@ -54,12 +54,13 @@ begin
     return 'paused';
 end $$;
 
-comment on function pause is 'Starts no more jobs of the queue. It still accepts them.';
+comment on function pause is 'Starts no more jobs of the queue, or of the subscription deliver:NAME. It still accepts them.';
 
 create function resume(queue text, why text default null, who text default null) returns text
 language plpgsql @entry as $$
 begin
-    update _queue q set paused_at = null where q.name = resume.queue and q.paused_at is not null;
+    update _queue q set paused_at = null, slowed_until = null, held_by = null
+    where q.name = resume.queue and (q.paused_at is not null or q.slowed_until > _now());
     if not found then
         return 'not_paused';
     end if;

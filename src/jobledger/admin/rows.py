@@ -21,6 +21,14 @@ class QueueRow(NamedTuple):
     paused_at: datetime | None
 
 
+class SubscriptionRow(NamedTuple):
+    name: str
+    patterns: list[str]
+    queue: str
+    paused: bool
+    slowed_until: datetime | None
+
+
 class TotalRow(NamedTuple):
     queue: str
     task: str

@@ -118,7 +118,9 @@ from (
         select * from _count_backlog()
         union all select queue, state, jobs, null from totals
         union all select queue, null, null, null from _task
+        -- A subscription is here only while it is paused.
         union all select name, null, null, null from _queue
+        where paused_at is not null or name not in (select name from _task where options ? 'own_pause')
     ) counted (name, counts_as, jobs, since)
     group by name
 ) c left join _queue q on q.name = c.name;

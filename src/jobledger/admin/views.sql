@@ -24,9 +24,8 @@ select e.job_id, e.revision, e.generation, e.failures, e.crashes, e.due_at, e.me
                     order by position, due_at, job_id limit 1)
                 limit 1) o
             where o.job_id <> e.job_id) end,
+        _pause_of((select _read_pauses()), e.task, coalesce(nullif(e.queue, ''), 'default')),
         case
-            when coalesce(nullif(e.queue, ''), 'default') in (
-                select name from _queue where paused_at is not null) then 'paused queue'
             when not _is_served((select _served_queues()) -> e.task, e.queue, e.needs)
                 then 'unserved: no live relay or agent takes this task from this queue'
             else coalesce('limit: ' || ((select _reached_limits()) ->> e.task), 'ready for a free worker')

@@ -44,7 +44,7 @@ def retry(ledger: "jobledger.Ledger", **given: Any) -> None:
 def pause(
     ledger: "jobledger.Ledger", as_json: bool, queue: str, new: bool, why: str | None
 ) -> None:
-    """Start no more jobs of a queue."""
+    """Start no more jobs of a queue, or of the subscription deliver:NAME."""
     if not new:
         _require_queue(ledger, queue, "; to pause it all the same, pass --new")
     _print_queue_answer(queue, ledger.admin.pause(queue, why=why, who=options.user_name()), as_json)
@@ -77,7 +77,8 @@ def _repair_jobs(
 
 def _require_queue(ledger: "jobledger.Ledger", queue: str, hint: str = "") -> None:
     """A mistyped name must not look like success."""
-    known = sorted({"default", *(row.name for row in ledger.admin.queues())})
+    subscriptions = (f"deliver:{row.name}" for row in ledger.admin.subscriptions())
+    known = sorted({"default", *(row.name for row in ledger.admin.queues()), *subscriptions})
     if queue not in known:
         message = f"there is no queue {queue!r} among {', '.join(known)}{hint}"
         raise jobledger.InvalidRequest(message)

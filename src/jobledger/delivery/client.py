@@ -69,7 +69,12 @@ class ClientDestination(Destination, Generic[Client]):
                 self._clients[loop] = self._new_client()
             return await self._deliver(self._clients[loop], message)
         except DeliveryError as error:
-            failure = DeliveryError(f"{self!r}: {error}", error.retry_after)
+            failure = DeliveryError(
+                f"{self!r}: {error}",
+                error.retry_after,
+                slow_down=error.slow_down,
+                pause=error.pause,
+            )
         except Exception as error:
             failure = DeliveryError(f"{self!r}: {self._explain(error)}")
         except asyncio.CancelledError:

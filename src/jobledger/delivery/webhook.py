@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Unpack
 from urllib.parse import quote
 
 from jobledger.core.retry import Backoff
-from jobledger.delivery.client import ClientDestination, require_client, split_url
+from jobledger.delivery.client import ClientDestination, require_client, split_broker_url, split_url
 from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
 from jobledger.tracing import trace_headers
@@ -34,17 +34,24 @@ class Webhook(ClientDestination["ClientSession"]):
     """POSTs each message to `url`. Any 2xx status is the acknowledgement.
 
     `secret` is `whsec_` and base64. While one is being replaced, give a list: each one signs.
+    `proxy` is the URL of an HTTP proxy.
     """
 
     max_attempts = 16
     backoff = Backoff(first=5, factor=3, longest=10 * 3600, jitter=0.1)
 
     def __init__(
-        self, url: str, *, secret: str | Sequence[str], **options: Unpack[DeliveryOptions]
+        self,
+        url: str,
+        *,
+        secret: str | Sequence[str],
+        proxy: str | None = None,
+        **options: Unpack[DeliveryOptions],
     ) -> None:
         require_client("aiohttp", extra="webhook")
         super().__init__(split_url(url, "https", "http").address, **options)
         self._url = _request_url(url)
+        self._proxy = None if proxy is None else _proxy_url(proxy)
         secrets = secret if isinstance(secret, list | tuple) and secret else [secret]
         self._signing_keys = [_signing_key(each) for each in secrets]
 
@@ -67,14 +74,24 @@ class Webhook(ClientDestination["ClientSession"]):
         ).encode()
         data = body if len(body) <= MAX_SINGLE_WRITE else io.BytesIO(body)
         async with client.post(
-            self._url, data=data, headers=self._headers(message, body), allow_redirects=False
+            self._url,
+            data=data,
+            headers=self._headers(message, body),
+            allow_redirects=False,
+            proxy=self._proxy,
         ) as response:
             await _discard_body(response)
         if not 200 <= response.status < 300:
             # Only the status is reported: the rest of an answer often repeats the URL.
             hint = " (redirects are not followed)" if 300 <= response.status < 400 else ""
             wait = _retry_after(response.headers.get("Retry-After", ""))
-            raise DeliveryError(f"answered {response.status}{hint}", retry_after=wait)
+            raise DeliveryError(
+                f"answered {response.status}{hint}",
+                retry_after=wait,
+                # These are about the receiver, and not about this message.
+                slow_down=response.status == 429 or (response.status == 503 and wait is not None),
+                pause=response.status == 410,
+            )
 
     def _headers(self, message: Message, body: bytes) -> dict[str, str]:
         now = str(int(time.time()))
@@ -97,6 +114,8 @@ class Webhook(ClientDestination["ClientSession"]):
 
         if isinstance(error, TimeoutError):
             return f"no answer within {self.timeout:g} s"
+        if isinstance(error, aiohttp.ClientHttpProxyError):
+            return f"the proxy answered {error.status}"
         # A failure to connect names only the host. Other errors quote the URL or the answer.
         if isinstance(error, aiohttp.ClientConnectorError):
             return super()._explain(error)
@@ -111,6 +130,15 @@ def _request_url(url: str) -> URL:
         # Sent as written where it can be: normalising would break a signed query string.
         return URL(url, encoded=True) if url.isascii() else normalised
     raise InvalidRequest("the URL's host is not a valid name or address")
+
+
+def _proxy_url(url: str) -> URL:
+    try:
+        split_broker_url(url, "http", "https")
+        return _request_url(url)
+    except InvalidRequest as error:
+        cause = str(error)
+    raise InvalidRequest(f"proxy: {cause}")
 
 
 def _signing_key(secret: object) -> bytes:

@@ -24,7 +24,8 @@ class Survey(NamedTuple):
     """What the outbox holds for relays to do."""
 
     lanes: list[LaneHead]
-    paused: list[str]
+    # The task and the queue of each lane that is paused.
+    paused: set[tuple[str, str]]
     # For each kind of notice or other work that is due, its oldest item, as in "job 7".
     due_work: dict[str, str]
     seconds_to_timer: float | None
@@ -78,8 +79,8 @@ class Claim(NamedTuple):
 
 
 def survey_outbox(incarnation: str | None) -> Operation[Survey]:
-    (((lanes, *rest),),) = yield call("_survey_outbox", incarnation)
-    return Survey(lane_heads(lanes), *rest)
+    (((lanes, paused, *rest),),) = yield call("_survey_outbox", incarnation)
+    return Survey(lane_heads(lanes), {(task, queue) for task, queue in paused or ()}, *rest)
 
 
 def assign_queues(

@@ -34,7 +34,9 @@ begin
     )
     select
         (select json_agg(json_build_array(task, queue, needs, rank, job_id)) from _lane_head) as lanes,
-        array(select name from _queue where paused_at is not null) as paused,
+        case when exists (select from _queue where paused_at is not null or slowed_until > (select _now())) then (
+            select json_agg(array[task, queue]) from _lane_head
+            where _pause_of((select _read_pauses()), task, queue) is not null) end as paused,
         -- For each kind of work that is due, its oldest item. A key's notice is renewed each time that
         -- it is postponed, so the job that waits there stands for it.
         coalesce((
@@ -95,7 +97,8 @@ begin
     return query
     with lane as materialized (
         select l.*, case
-            when exists (select from _queue q where q.name = l.queue and q.paused_at is not null) then 0
+            when exists (select from _queue q where q.name in (l.queue, l.task))
+                and _pause_of((select _read_pauses()), l.task, l.queue) is not null then 0
             when l.concurrency is null and l.rate is null then l.quota
             else least(l.quota, _reserve_room(l.task, l.concurrency, l.rate, l.period))
         end as room

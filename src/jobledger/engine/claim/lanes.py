@@ -62,7 +62,7 @@ class Lanes:
         self._tasks, self._queues = tasks, queues
         self.open: dict[tuple[str, str, int], Lane] = {}
         self._emptied: dict[tuple[str, str, int], Lane] = {}
-        self._paused: Collection[str] = ()
+        self._paused: Collection[tuple[str, str]] = ()
         self._turns: defaultdict[str, int] = defaultdict(int)
         self._clock = count(1)
 
@@ -74,7 +74,7 @@ class Lanes:
             if lane := self.open.get(name):
                 lane.cursor = min(lane.cursor, (rank, job_id))
             elif rules and not needs & ~ALL_NEEDS and self._serves(queue):
-                if queue not in self._paused:
+                if (task, queue) not in self._paused:
                     self.open[name] = Lane(task, queue, needs, rules, (rank, job_id))
             else:
                 served = False

@@ -89,4 +89,12 @@ create table _event_id (
 -- Makes racing `reject` submits collide, at any isolation level.
 create table _key_reservation (key text collate "C" primary key, job_id bigint not null);
 
-create table _queue (name text collate "C" primary key, paused_at timestamptz, max_pending bigint);
+create table _queue (
+    name text collate "C" primary key,
+    paused_at timestamptz,
+    max_pending bigint,
+    -- A pause that ends by itself.
+    slowed_until timestamptz,
+    -- The job whose run asked for either kind of pause, where no operator did.
+    held_by bigint
+);

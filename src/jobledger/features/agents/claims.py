@@ -189,7 +189,7 @@ class Claims:
         finally:
             surveyed.set()
         for lane in survey.lanes:
-            if lane.queue not in survey.paused:
+            if (lane.task, lane.queue) not in survey.paused:
                 self._resume_polls(lane.task, lane.queue, 1)
         return 0
 

@@ -12,6 +12,7 @@ from jobledger.delivery import Destination, Message
 from jobledger.engine.store import UNSET
 from jobledger.engine.submit.requests import Request, encode_options, with_options
 from jobledger.errors import InvalidRequest
+from jobledger.features.messages.holding import Sender
 from jobledger.options import rules_from
 from jobledger.registry import RESERVED_PREFIXES, Registry, TaskSpec, importing_module, task_spec
 from jobledger.signatures import Signature
@@ -76,7 +77,7 @@ def subscription_spec(
     _check("a topic pattern", pattern, _PATTERN, "order.* (one word) or order.# (one or more)")
     if only_task is not None and not pattern.startswith("job."):
         raise InvalidRequest(f"task= narrows reports, such as job.failed; {pattern} is not one")
-    extra_options = {"pattern": pattern, "only_task": only_task}
+    extra_options: dict[str, Any] = {"pattern": pattern, "only_task": only_task, "own_pause": True}
     # It has workers to itself, so that a destination that is down takes no one else's.
     shared: dict[str, Any] = {"extra_options": extra_options, "has_own_pool": True}
     if isinstance(task := destination, TaskSpec):
@@ -99,8 +100,8 @@ def subscription_spec(
     if not inspect.iscoroutinefunction(destination.send):
         raise InvalidRequest(f"{type(destination).__name__}.send must be an async def")
 
-    async def deliver(message: Message) -> None:
-        await destination.send(message)
+    # Its queue is not the user's choice, and it may be what reports why that queue is paused.
+    extra_options["ignores_queue_pause"] = True
 
     rules = rules_from(
         {
@@ -112,7 +113,7 @@ def subscription_spec(
         }
     )
     return replace(
-        task_spec(DELIVER + name, rules, deliver, registry.limits),
+        task_spec(DELIVER + name, rules, Sender(DELIVER + name, destination).send, registry.limits),
         decode=lambda envelope: {"message": read_message(envelope)},
         slots=DELIVERIES,
         close=destination.close,
