@@ -10,7 +10,7 @@ from sqlalchemy import NullPool, create_engine, event, make_url, text
 from sqlalchemy.orm import Session, sessionmaker
 
 from jobledger import InvalidRequest, Ledger, current_run
-from jobledger.testing import drain, submitted, temporary_ledger
+from jobledger.testing import advance, drain, submitted, temporary_ledger
 from tests.commands import invoke
 
 
@@ -133,6 +133,25 @@ def test_a_child_process_works_on_its_relay_s_database(python, postgres_url, eu_
         f"{name} None",
         "where next where next",
     ]
+
+
+def test_a_schedule_fires_on_each_database_unless_it_names_one(ledger, eu, eu_url, postgres_url):
+    def declare(on, name, task):
+        on.schedule(name, ledger.ref(task).request(), every=10**9)
+
+    us = ledger.on(postgres_url)
+    declare(ledger, "each", "each")
+    for _ in range(2):
+        declare(eu, "own", "in eu")
+    declare(us, "own", "in us")
+    for on, name in (ledger, "own"), (eu, "each"), (eu, "own"):
+        with pytest.raises(InvalidRequest, match="declared twice"):
+            declare(on, name, "another")
+    for served in (eu, ledger):
+        served.relay().run(until_idle=True)
+        advance(served, 10**9)
+        served.relay().run(until_idle=True)
+    assert [sorted(tasks_in(each)) for each in (eu, us)] == [["each", "in eu"], ["each", "in us"]]
 
 
 def test_a_test_can_move_each_of_them(ledger, add, eu_url, postgres_url):

@@ -299,8 +299,8 @@ class Ledger:
         tz: str | ZoneInfo = "UTC",
     ) -> None:
         """Have this ledger's relays submit the request once for each slot of `cron`, or `every` so
-        many seconds."""
-        add_schedule(self._registry, name, request, check_timing(cron, every, tz))
+        many seconds. It fires on every database, unless this ledger is from `on`."""
+        add_schedule(self._own_store, name, request, check_timing(cron, every, tz))
 
     @property
     def schedules(self) -> Schedules:

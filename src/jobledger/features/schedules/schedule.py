@@ -12,7 +12,6 @@ from jobledger.engine.submit.requests import Request, digest_of, encode_options,
 from jobledger.errors import InvalidRequest
 from jobledger.features.schedules.cron import seconds_in, split_line
 from jobledger.features.schedules.slots import Timing
-from jobledger.registry import Registry
 
 
 class Definition(NamedTuple):
@@ -48,14 +47,35 @@ def define(name: str, request: Request[Any], timing: Timing) -> Definition:
     return Definition(name, text, options["task"], *timing, stored, request.arguments)
 
 
-def add_schedule(registry: Registry, name: str, request: Request[Any], timing: Timing) -> None:
+class Placed(NamedTuple):
+    """A schedule that was declared on a ledger from `on`, and so for that database alone."""
+
+    store: Store
+    definition: Definition
+
+
+def add_schedule(store: Store, name: str, request: Request[Any], timing: Timing) -> None:
     new = define(name, request, timing)
-    if registry.of_type(Definition).setdefault(name, new).definition != new.definition:
+    everywhere, placed = store.registry.of_type(Definition), store.registry.of_type(Placed)
+    namesakes = [each for each in placed.values() if each.definition.name == name]
+    if store is store.origin:
+        clashes = bool(namesakes) or everywhere.setdefault(name, new).definition != new.definition
+    else:
+        earlier = [each.definition.definition for each in namesakes if each.store is store]
+        clashes = name in everywhere or earlier not in ([], [new.definition])
+        if not clashes and not earlier:
+            placed[f"{name} ({len(namesakes) + 1})"] = Placed(store, new)
+    if clashes:
         raise InvalidRequest(f"schedule {name!r} is declared twice; give one of them another name")
 
 
 def declared_in(store: Store) -> Mapping[str, Definition]:
-    return store.registry.of_type(Definition)
+    here = {
+        definition.name: definition
+        for named, definition in list(store.registry.of_type(Placed).values())
+        if named is store or named.database.has_address_of(store.database)
+    }
+    return store.registry.of_type(Definition) | here
 
 
 def check_timing(cron: str | None, every: Duration | None, tz: str | ZoneInfo) -> Timing:
