@@ -161,12 +161,37 @@ class RabbitServer(Program):
         with amqp.Connection(f"{HOST}:{self.port}", "tester", PASSWORD) as connection:
             yield connection.channel()
 
+    @contextmanager
+    def alarm(self):
+        """Short of memory, so that it blocks every connection that publishes."""
+        self._control("set_vm_memory_high_watermark", "0")
+        try:
+            yield
+        finally:
+            self._control("set_vm_memory_high_watermark", "0.4")
+
+    def _control(self, *words):
+        unwrapped = Path("/usr/lib/rabbitmq/bin/rabbitmqctl")
+        program = unwrapped if unwrapped.exists() else require_program("rabbitmqctl")
+        own = {
+            "HOME": str(self.folder),
+            "ERL_EPMD_PORT": str(self.epmd_port),
+            "ERL_AFLAGS": "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}",
+            "RABBITMQ_CONF_ENV_FILE": str(self.folder / "absent.conf"),
+        }
+        command = [program, "--quiet", "--node", f"test{self.port}@localhost", *words]
+        subprocess.run(command, env=os.environ | own, cwd=self.folder, check=True, timeout=60)
+
     def declare(self, queue, *patterns, arguments=None):
         """A durable queue, bound to amq.topic by each pattern."""
         with self.channel() as channel:
             channel.queue_declare(queue, durable=True, auto_delete=False, arguments=arguments)
             for pattern in patterns:
                 channel.queue_bind(queue, "amq.topic", pattern)
+
+    def count(self, queue):
+        with self.channel() as channel:
+            return channel.queue_declare(queue, passive=True).message_count
 
     def take(self, queue):
         """Remove and return all that the queue holds."""

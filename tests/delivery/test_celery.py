@@ -1,3 +1,5 @@
+import importlib
+
 import celery
 import pytest
 
@@ -51,6 +53,52 @@ def test_a_deleted_queue_is_a_failure_and_is_declared_again(sender, rabbit_serve
     assert "NO_ROUTE" in str(sender.failure(destination))
     sender.send(destination, message())
     assert len(rabbit_server.take(name)) == 1
+
+
+@pytest.mark.filterwarnings("ignore:(?s).*task attribute is deprecated")
+@pytest.mark.parametrize("how", ["app.task", "include"])
+def test_a_task_is_routed_as_delay_routes_it(
+    sender, rabbit_server, name, tmp_path, monkeypatch, how
+):
+    app = new_app(broker_url=rabbit_server.url, include=[name])
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(celery, name, app, raising=False)
+    (tmp_path / f"{name}.py").write_text(
+        f"from celery import {name} as app\n"
+        f"@app.task(name='mail', queue='{name}', priority=7, time_limit=9, shared=False)\n"
+        "def mail(order): ...\n"
+    )
+    if how == "app.task":
+        importlib.import_module(name)
+    sender.send(Celery(app, "mail"), sent := message())
+    app.tasks["mail"].delay({})
+    app.close()
+    wait_until(lambda: rabbit_server.count(name) == 2)
+    ours, theirs = rabbit_server.take(name)
+    assert (ours.headers["id"], ours.priority, ours.body) == (sent.id, 7, theirs.body)
+    assert ours.headers["timelimit"] == theirs.headers["timelimit"] == [9, None]
+
+
+@pytest.mark.parametrize("arguments", [{"x-queue-type": "quorum"}, {"x-max-priority": 9}])
+def test_by_url_a_queue_is_taken_as_it_is(sender, rabbit_server, name, arguments):
+    rabbit_server.declare(name, arguments=arguments)
+    sender.send(Celery(rabbit_server.url, "record", queue=name), sent := message())
+    assert [each.headers["id"] for each in rabbit_server.take(name)] == [sent.id]
+
+
+def test_an_alarm_is_waited_out_with_no_copies(sender, rabbit_server, name, caplog, monkeypatch):
+    destination = Celery(rabbit_server.url, "record", queue=name, connections=3, timeout=2)
+    connections, connect = [], destination._new_connection
+    monkeypatch.setattr(destination, "_new_connection", lambda: connections.append(1) or connect())
+    sent = [message() for _ in range(10)]
+    with rabbit_server.alarm():
+        for timeout in (2, 0.3, 0.3):
+            outcomes = sender.outcomes(destination, *sent, timeout=timeout)
+            assert {type(each) for each in outcomes} == {TimeoutError}
+    sender.send(destination, *sent)
+    arrived = [each.headers["id"] for each in rabbit_server.take(name)]
+    assert (sorted(arrived), len(connections)) == (sorted(each.id for each in sent), 3)
+    assert "short of memory or disk" in caplog.text
 
 
 def test_failover_urls_are_tried(sender, rabbit_server, name):

@@ -48,6 +48,7 @@ def test_importing_loads_no_client():
     code = "import sys, jobledger.delivery; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"aiohttp", "redis", "aiormq", "celery", "kombu", "yarl"} & set(loaded)
+    assert "confluent_kafka" not in loaded
 
 
 @pytest.mark.parametrize("extra", BUILDERS)

@@ -97,7 +97,14 @@ def test_every_admin_method_and_type():
 
 @pytest.mark.parametrize(
     "cls",
-    [jobledger.Ledger, delivery.Webhook, delivery.RedisStream, delivery.Amqp, delivery.Celery],
+    [
+        jobledger.Ledger,
+        delivery.Webhook,
+        delivery.RedisStream,
+        delivery.Amqp,
+        delivery.Celery,
+        delivery.Kafka,
+    ],
 )
 def test_every_constructor(cls):
     assert signature_of(cls.__name__, cls) in prose(PAGE)

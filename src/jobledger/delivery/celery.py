@@ -1,15 +1,14 @@
 """Tasks for an existing Celery fleet."""
 
 import asyncio
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from queue import Empty, LifoQueue
+from functools import partial
 from typing import Any, Unpack
 from urllib.parse import urlsplit
 
 from jobledger.checks import check_count, check_name
-from jobledger.db.own_threads import in_own_thread
+from jobledger.delivery.celery_producers import Link, Producers
 from jobledger.delivery.client import ClientDestination, Url, require_client, split_broker_url
 from jobledger.delivery.destination import DeliveryOptions, Message
 from jobledger.errors import DeliveryError, InvalidRequest
@@ -19,59 +18,11 @@ from jobledger.tracing import trace_headers
 ACKNOWLEDGING_DRIVERS = ("py-amqp", "redis")
 
 
-class _Producers:
-    """Celery's client blocks, so each send borrows a thread and a connection."""
-
-    def __init__(self, new_connection: Callable[[], Any], size: int) -> None:
-        self._new_connection = new_connection
-        self._threads = ThreadPoolExecutor(size, thread_name_prefix="jobledger-celery")
-        self._idle: LifoQueue[Any] = LifoQueue()
-
-    async def run(self, publish: Callable[[Any], None]) -> None:
-        await asyncio.wrap_future(self._threads.submit(self._run_in_thread, publish))
-
-    def _run_in_thread(self, publish: Callable[[Any], None]) -> None:
-        try:
-            producer = self._idle.get_nowait()
-        except Empty:
-            producer = self._connect()
-        try:
-            publish(producer)
-        except Exception:
-            # A late confirm on this connection would be taken for the next message's. The idle
-            # ones go too: after a broker restart each would cost some message an attempt.
-            with suppress(Exception):
-                producer.connection.collect()
-            self._drop_idle()
-            raise
-        self._idle.put(producer)
-
-    def _connect(self) -> Any:
-        connection = self._new_connection()
-        # One try at each of the app's failover URLs.
-        connection.ensure_connection(max_retries=max(len(connection.alt) - 1, 0), interval_start=0)
-        return connection.Producer(auto_declare=False)
-
-    def _drop_idle(self) -> None:
-        with suppress(Empty):
-            while True:
-                producer = self._idle.get_nowait()
-                with suppress(Exception):
-                    producer.connection.collect()
-
-    async def close(self) -> None:
-        def finish() -> None:
-            self._threads.shutdown(cancel_futures=True)
-            self._drop_idle()
-
-        await in_own_thread(finish)
-
-
-class Celery(ClientDestination[_Producers]):
+class Celery(ClientDestination[Producers]):
     """Calls the Celery task named `task` with each payload. The task ID is the message ID.
 
-    `app` is a Celery app, whose routes and serializer apply, or a broker URL. The broker's answer
-    is the acknowledgement; running the task is then up to Celery.
+    `app` is a broker URL, or a Celery app, which then routes the task as `delay()` would. The
+    broker's answer is the acknowledgement; running the task is then up to Celery.
     """
 
     def __init__(
@@ -96,6 +47,7 @@ class Celery(ClientDestination[_Producers]):
         self._task = check_name("task", task)
         self._route = {} if queue is None else {"queue": check_name("queue", queue)}
         self._as_kwargs = as_kwargs
+        self._importing, self._has_imported = threading.Lock(), False
         self._size = check_count("connections", connections)
         broker = self._checked_broker()
         for failover_url in broker.alt:
@@ -127,23 +79,36 @@ class Celery(ClientDestination[_Producers]):
     def _uses_executor(self, loop: asyncio.AbstractEventLoop) -> bool:
         return False
 
-    def _new_client(self) -> _Producers:
-        return _Producers(self._new_connection, self._size)
+    def _new_client(self) -> Producers:
+        return Producers(self._new_connection, self._size, self.timeout)
 
-    async def _deliver(self, client: _Producers, message: Message) -> None:
+    async def _deliver(self, client: Producers, message: Message) -> None:
         trace = trace_headers()  # Here, because the producer's thread has no context.
-        await client.run(lambda producer: self._publish(producer, message, trace))
+        await client.run(message.id, lambda link: self._publish(link, message, trace))
 
-    def _publish(self, producer: Any, message: Message, trace: dict[str, str]) -> None:
+    def _sender(self, link: Link) -> Callable[..., object]:
+        by_name = partial(self._app.send_task, self._task)
+        if self._url is not None:
+            # To declare a queue that exists, one must know its type and arguments.
+            queue = self._route.get("queue", self._app.conf.task_default_queue)
+            return partial(by_name, declare=[]) if link.finds_queue(queue) else by_name
+        # A task has a queue, a priority and more of its own. Only a worker imports all tasks.
+        with self._importing:
+            if not self._has_imported and self._task not in self._app.tasks:
+                self._app.loader.import_default_modules()
+            self._has_imported = True
+        task = self._app.tasks.get(self._task)
+        return by_name if task is None else task.apply_async
+
+    def _publish(self, link: Link, message: Message, trace: dict[str, str]) -> None:
         payload = message.payload
         if self._as_kwargs and not isinstance(payload, dict):
             raise DeliveryError("as_kwargs needs a payload that is a JSON object")
-        self._app.send_task(
-            self._task,
+        self._sender(link)(
             args=() if self._as_kwargs else (payload,),
             kwargs=payload if self._as_kwargs else None,
             task_id=message.id,
-            producer=producer,
+            producer=link.producer,
             retry=False,
             mandatory=True,
             timeout=self.timeout,

@@ -44,7 +44,9 @@ class ClientDestination(Destination, Generic[Client]):
     async def _deliver(self, client: Client, message: Message) -> None: ...
 
     def _explain(self, error: BaseException) -> str:
-        text = f"{type(error).__name__}: {error}"
+        return self._without_secrets(f"{type(error).__name__}: {error}")
+
+    def _without_secrets(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
