@@ -4,7 +4,7 @@ import psycopg
 import pytest
 from psycopg.errors import InsufficientPrivilege
 
-from jobledger import JobCancelled, Ledger, LedgerError, current_run
+from jobledger import AccessDenied, JobCancelled, Ledger, LedgerError, current_run
 from jobledger.engine.settle.lookups import RELEASE
 
 SECRET = "hunter2"
@@ -154,6 +154,20 @@ def test_the_audit_keeps_the_role_beside_a_given_name(role, schema, sql):
     with connect_as(role("repair"), schema) as connection:
         connection.execute("select pause('q', who => 'someone else')")
     assert sql("select who, role from audit") == [("someone else", role.name)]
+
+
+def test_acting_for_someone_narrows_the_owner_and_ends_with_its_block(ledger, secrets):
+    admin, job, request = ledger.admin, secrets[0], ledger.ref("t").request()
+    with admin.acting_as("o'neil 100%s", payloads=False, access="repair"):
+        with admin.acting_as(None, access=["submit", "repair"]):
+            assert job.snapshot().args is None
+            with pytest.raises(AccessDenied, match="o'neil"):
+                ledger.schedules.put("s", request, every=60)
+        admin.pause("q")
+    assert admin.audit()[0].who == "o'neil 100%s"
+    assert job.snapshot().args == {"value": SECRET}
+    admin.resume("q")
+    assert admin.audit()[0].who == admin.audit()[0].role
 
 
 def test_repairer(role, schema, sql, secrets, cli):

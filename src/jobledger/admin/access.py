@@ -76,10 +76,14 @@ class Access(Queries):
         """What `grant_access` has given this ledger's role. The owner has all, and "owner"."""
         return set(self._execute(call("_list_access"))[0][0])
 
-    def acting_as(self, who: str | None, *, payloads: bool = True) -> AbstractContextManager[None]:
+    def acting_as(
+        self, who: str | None, *, payloads: bool = True, access: Iterable[str] | None = None
+    ) -> AbstractContextManager[None]:
         """For a `with` block, `who` is the default name in the audit. Without `payloads`, queries
-        hide what they hide from the access `read`."""
-        return acting_as(check_optional_text("who", who), payloads)
+        hide what they hide from the access `read`. What takes two accesses at once, such as new
+        arguments for a job, must find both in `access`."""
+        words = None if access is None else list(_several(access))
+        return acting_as(check_optional_text("who", who), payloads, access=words)
 
 
 def _several(given: str | Iterable[str]) -> Iterable[str]:

@@ -49,14 +49,18 @@ $$;
 grant execute on function _list_access to submit, follow, signal, read, repair;
 
 -- For what needs several accesses at once, which no grant can say. It asks about the caller's role even
--- inside a function that has its owner's rights.
+-- inside a function that has its owner's rights, and about the token or user that the role acts for.
 create function _require_access(what text, accesses text[]) returns void language plpgsql as $$
 declare
     caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
     lacking text := (
         select min(a) from unnest(accesses) a where not has_column_privilege(caller, '_access', a, 'references'));
 begin
-    if lacking is not null then
+    if not nullif(current_setting('jobledger.only_access', true), '')::jsonb ?& accesses then
+        raise insufficient_privilege using message = format(
+            'permission denied: %s needs the accesses %s, which %s does not have',
+            what, array_to_string(accesses, ' and '), _who(null));
+    elsif lacking is not null then
         raise insufficient_privilege using message = format(
             'permission denied: %s needs the accesses %s; the ledger''s owner can run grant_access(%L, %L)',
             what, array_to_string(accesses, ' and '), caller, lacking);

@@ -7,33 +7,53 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from psycopg import sql
 
-_SET = sql.SQL(
-    "; set local jobledger.who = {}; set local jobledger.hide_payloads = {}"
-    "; set local jobledger.only_tasks = {}"
-)
 
-# Those three settings. An empty one is not set.
-caller: ContextVar[tuple[str, str, str] | None] = ContextVar("jobledger.caller", default=None)
+class Caller(NamedTuple):
+    """Each field is the setting `jobledger.NAME`. An empty one narrows nothing."""
+
+    who: str = ""
+    hide_payloads: str = ""
+    # These two are JSON arrays.
+    only_tasks: str = ""
+    only_access: str = ""
+
+    def as_sql(self) -> bytes:
+        """To send along with BEGIN."""
+        return _SET.format(*self).as_bytes()
 
 
-def set_caller(settings: tuple[str, str, str]) -> bytes:
-    """SQL to send along with BEGIN."""
-    return _SET.format(*settings).as_bytes()
+_SET = sql.SQL("".join(f"; set local jobledger.{name} = {{}}" for name in Caller._fields))
+
+caller: ContextVar[Caller | None] = ContextVar("jobledger.caller", default=None)
 
 
 @contextmanager
 def acting_as(
-    who: str | None, payloads: bool = True, tasks: Collection[str] | None = None
+    who: str | None,
+    payloads: bool = True,
+    tasks: Collection[str] | None = None,
+    access: Collection[str] | None = None,
 ) -> Iterator[None]:
     """An inner block can narrow an outer one, but not widen it."""
-    outer_who, hidden, only_tasks = caller.get() or ("", "", "")
-    if tasks is not None and not only_tasks:
-        only_tasks = json.dumps(sorted(tasks))
-    token = caller.set((who or outer_who, hidden if payloads else "on", only_tasks))
+    outer = caller.get() or Caller()
+    inner = Caller(
+        who or outer.who,
+        outer.hide_payloads if payloads else "on",
+        _narrow(outer.only_tasks, tasks),
+        _narrow(outer.only_access, access),
+    )
+    token = caller.set(inner)
     try:
         yield
     finally:
         caller.reset(token)
+
+
+def _narrow(outer: str, inner: Collection[str] | None) -> str:
+    if inner is None:
+        return outer
+    return json.dumps(sorted(set(inner).intersection(json.loads(outer)) if outer else inner))

@@ -14,7 +14,7 @@ from psycopg import errors
 
 from jobledger.clock import monotonic
 from jobledger.db.address import Address
-from jobledger.db.callers import caller, set_caller
+from jobledger.db.callers import caller
 from jobledger.db.green_threads import GreenConnection, patching_library
 from jobledger.db.operation import Operation, Query, Rows, T, adrive, drive, rows_of, same
 from jobledger.db.release import Schema
@@ -62,10 +62,9 @@ def ledger_error(error: Any, schema: Schema) -> LedgerError:
         return InvalidRequest(message)
     if state == errors.InsufficientPrivilege.sqlstate:
         message = message.replace(f"_{schema.release.hash}", "")
-        return AccessDenied(
-            f"the database refused: {message}; connect as the schema's owner, or have it give "
-            "this role more with grant_access"
-        )
+        if message.startswith("permission denied for"):  # The ledger's own refusals name their fix.
+            message += "; connect as the schema's owner, or have it run grant_access for this role"
+        return AccessDenied(f"the database refused: {message}")
     if state == errors.NoDataFound.sqlstate:
         return JobNotFound(message)
     if isinstance(error, psycopg.OperationalError) or state in (_READ_ONLY, _IDLE_TOO_LONG):
@@ -161,7 +160,7 @@ class _BaseConnection:
                 yield self._cursor.execute(_SET_TIMEOUTS, limits)
                 self._server_timeout = self.timeout
             if settings := caller.get():
-                yield self._cursor.execute(_BEGIN + set_caller(settings), prepare=False)
+                yield self._cursor.execute(_BEGIN + settings.as_sql(), prepare=False)
             elif not self._read_committed:
                 yield self._cursor.execute(_BEGIN, prepare=False)
             sent_at = monotonic()

@@ -66,7 +66,7 @@ class Guard:
             if not is_own and "read" not in held:
                 raise not_found(path["job_id"])
             sees_payloads = is_own and "submit" in held
-        return acting_as(f"token {token.name}", sees_payloads, token.tasks)
+        return acting_as(f"token {token.name}", sees_payloads, token.tasks, token.access)
 
     async def check_key(self, token: Token, key: str | None) -> None:
         """Should another task's job arrive after this check, admission still spares it."""

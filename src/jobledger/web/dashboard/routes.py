@@ -58,7 +58,8 @@ class Dashboard:
             granted = with_included(admin.access())
             request.state.login = login._replace(access=login.access & granted)
             _check(needed, granted, "this server's database role")
-            with admin.acting_as(login.audit_name, payloads="repair" in login.access):
+            payloads = "repair" in login.access
+            with admin.acting_as(login.audit_name, payloads=payloads, access=login.access):
                 return endpoint(request)
 
         async def guard(request: Request) -> Response:
