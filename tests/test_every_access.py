@@ -101,6 +101,7 @@ history                                                     read repair
 faults                                                      read repair
 audit                                                       read repair
 retention                                                   read repair
+subscriptions                                               read repair
 tokens                                                      read repair
 """
 
