@@ -72,6 +72,9 @@ bound_queue('q', 5)                                         submit
 cancel(1)                                                   follow repair
 cancel_batch('b')                                           follow repair
 retry(1)                                                    repair
+retry(1, args => '{}')                                      submit+repair
+cancel_jobs('{1}')                                          repair
+retry_jobs('{1}')                                           repair
 release_key('k')                                            repair
 declare_dead(gen_random_uuid())                             repair
 pause('q')                                                  repair
@@ -90,6 +93,10 @@ batches                                                     follow read repair
 runs                                                        read repair !
 steps                                                       read repair !
 schedules                                                   read repair !
+errors                                                      read repair !
+tasks                                                       read repair
+task_stats                                                  read repair
+repaired_jobs                                               read repair
 sessions                                                    read repair
 diagnostics                                                 read repair
 owners                                                      read repair

@@ -67,7 +67,7 @@ def upgrade(op: Operations) -> None:
     )
     if connection.scalar(text("select to_regproc('describe_ledger')")):
         _remove_old_routines(connection)
-    for statement in (*_renames(connection), *_changes()):
+    for statement in (*_renames(connection), *_changes(), *_operating_changes()):
         connection.exec_driver_sql(statement, execution_options={"no_parameters": True})
 
 
@@ -240,6 +240,81 @@ def _changes() -> list[str]:
     """.split(";")
 
 
+def _operating_changes() -> list[str]:
+    """For errors by cause, timings, searching and repairs of many jobs."""
+    busy = """with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,
+        autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false)"""
+    cause = """retrying bigint not null, failed bigint not null, first_at timestamptz,
+        last_at timestamptz, task text collate "C", queue text collate "C",
+        summary text collate "C", fingerprint text collate "C" not null"""
+    return f"""
+        alter table _live_run add due_at timestamptz;
+        create index _job_by_parent on _job (parent_id, id) where parent_id is not null;
+        alter table _audit add bulk_name text, add job_count bigint, add old_values json;
+        create index _audit_by_bulk on _audit (bulk_name) where bulk_name is not null;
+        create table _repaired_job (audit_id bigint, job_id bigint, primary key (audit_id, job_id));
+        create index _repaired_job_by_job on _repaired_job (job_id);
+
+        with taken as (
+            delete from _recent_count
+            returning at, coalesce(nullif(queue, ''), 'default') as queue, task, state, jobs
+        ), for_all_time as (
+            insert into _total_count as t (queue, task, state, jobs)
+            select queue, task, state, sum(jobs) from taken group by 1, 2, 3
+            on conflict (queue, task, state) do update set jobs = t.jobs + excluded.jobs)
+        insert into _minute_count as m (minute, queue, done, failed, cancelled)
+        select date_trunc('minute', at), queue, sum(jobs * (state = 'done')::integer),
+            sum(jobs * (state = 'failed')::integer), sum(jobs * (state = 'cancelled')::integer)
+        from taken group by 1, 2
+        on conflict (minute, queue) do update set done = m.done + excluded.done,
+            failed = m.failed + excluded.failed, cancelled = m.cancelled + excluded.cancelled;
+        alter table _recent_count add batch_id bigint, add id_range bigint, add outcome text,
+            add wait_bucket integer, add run_bucket integer, add wait_seconds float8,
+            add run_seconds float8;
+        alter table _total_count add kept bigint not null default 0;
+        create table _range_count (
+            id_range bigint, batch_id bigint, jobs bigint not null, first_at timestamptz,
+            last_at timestamptz, state text collate "C", task text collate "C",
+            queue text collate "C", primary key (state, task, queue, id_range, batch_id));
+        create index _range_count_by_batch on _range_count (batch_id) where batch_id > 0;
+        create table _run_count (
+            start timestamptz, seconds float8 not null, minutes integer, task text collate "C",
+            queue text collate "C", measure text collate "C", histogram bigint[] not null,
+            primary key (minutes, start, task, queue, measure)) {busy};
+
+        create table _recent_cause ({cause}) {busy};
+        alter table _recent_cause replica identity full;
+        create table _cause ({cause} primary key) {busy};
+        create table _job_error (
+            job_id bigint primary key, failed_at timestamptz not null, past_generation bigint,
+            error_state text collate "C" not null, fingerprint text collate "C") {busy};
+        insert into _job_error (job_id, failed_at, past_generation, error_state)
+        select job_id, settled_at, null, 'failed' from _outcome where state = 'failed'
+        union all
+        select job_id, ended_at, p.generation, 'retrying'
+        from _outbox e join _past_run p using (job_id, generation)
+        where e.failures > 0 and run_outcome in ('failed', 'timed_out', 'interrupted', 'died');
+        create index _job_error_by_cause on _job_error (fingerprint, error_state, job_id)
+    """.split(";")
+
+
+# Counts a chunk of settled jobs for each range of 1,024 IDs.
+COUNT_SETTLED = """
+with counted as (
+    select state, task, coalesce(nullif(queue, ''), 'default') as queue, id / 1024 as id_range,
+        coalesce(batch_id, 0) as batch_id, count(*) as jobs, min(settled_at), max(settled_at)
+    from _job join _outcome on job_id = id
+    where id between :first and :last and job_id between :first and :last group by 1, 2, 3, 4, 5
+), by_range as (
+    insert into _range_count as r (state, task, queue, id_range, batch_id, jobs, first_at, last_at)
+    table counted on conflict (state, task, queue, id_range, batch_id) do update
+    set jobs = r.jobs + excluded.jobs, first_at = least(r.first_at, excluded.first_at),
+        last_at = greatest(r.last_at, excluded.last_at))
+insert into _total_count as t (queue, task, state, jobs, kept)
+select queue, task, state, sum(jobs), sum(jobs) from counted group by 1, 2, 3
+on conflict (queue, task, state) do update set kept = t.kept + excluded.kept"""
+
+
 def backfill(connection: Connection, after: int) -> int | None:
     """Fills the next jobs' new columns. Returns where to go on, or None at the end."""
     first = connection.scalar(text("select min(id) from _job where id > :after"), {"after": after})
@@ -251,6 +326,7 @@ def backfill(connection: Connection, after: int) -> int | None:
         f"update _job set kind = {KIND} where id between :first and :last and {HAS_PREFIX}",
         """update _outcome set failures = setbacks[1], crashes = setbacks[2]
         where job_id between :first and :last and setbacks is not null""",
+        COUNT_SETTLED,
     ):
         connection.execute(text(statement), chunk)
     return chunk["last"]

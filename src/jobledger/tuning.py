@@ -38,6 +38,8 @@ class Tuning:
     migrate_timeout: float = 600.0
     # `migrate` installs functions that fail on a name that is both a variable and a column.
     refuse_ambiguous_sql: bool = False
+    # A page of a search that has no index ends after this long, however short it is.
+    search_page_seconds: float = 0.06
     # Rows in one statement.
     batch_chunk: int = 1000
     prune_chunk: int = 2000

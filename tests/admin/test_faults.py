@@ -121,8 +121,10 @@ def test_unserved_task(ledger, sql, mend, stranger, key):
     stranger("served")
     served = ledger.ref("served").submit()
     job = ledger.ref("no one's\n%s").using(key=key).submit()
-    assert mend("unserved_task").job_id == job.id
-    assert (job.snapshot().state, served.snapshot().state) == ("cancelled", "pending")
+    fault = mend("unserved_task")
+    assert fault.job_id == job.id and "jobledger relay" in fault.remedy
+    assert job.snapshot().state == served.snapshot().state == "pending"
+    stranger("no one's\n%s")
     assert kinds(sql) == []
 
 
@@ -137,7 +139,7 @@ def test_unserved_subscription_and_unrouted_message(ledger, postgres_url, sql, m
     assert kinds(sql) == ["unrouted_message", "unserved_subscription"]
     mend("unrouted_message")
     mend("unserved_subscription")
-    assert (kinds(sql), ledger.admin.unsubscribe("gone")) == ([], "not_subscribed")
+    assert (len(kinds(sql)), sql("table audit")) == (2, [])
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,12 @@ import json
 
 import pytest
 
+from jobledger.admin.filters import check_filters
+
 SETTLE = """
 with accepted as (
     insert into _job (accepted_at, priority, suppress_reports, task, queue, key, event_id, args)
-    select now(), 0, false, 't', 'default', 'k' || n, 'e' || n,
+    select now(), 0, false, case n when 9 then 'rare' else 't' end, 'default', 'k' || n, 'e' || n,
         json_build_object('pad', repeat('x', 200))
     from generate_series(1, 40000) n
     returning id
@@ -17,6 +19,15 @@ select id, 1, clock_timestamp(), case when id % 500 = 0 then 'failed' else 'done
     gen_random_uuid(), to_json(repeat('x', 200))
 from accepted"""
 
+COUNT = """
+insert into _recent_count (at, jobs, queue, task, state, id_range)
+select now(), count(*), queue, task, state, id / _range_size()
+from jobs where state <> 'pending' group by 3, 4, 5, 6"""
+
+SEARCHES = [
+    *({}, {"key": "k7"}, {"key": "zz"}, {"event_id": "e7"}, {"batch_id": 1}, {"parent_id": 1}),
+    *({"state": "failed"}, {"waiting_on": "held"}, {"task": "rare"}, {"fingerprint": "f"}),
+]
 QUESTIONS = [
     "select * from jobs where id = 7",
     "select * from jobs where key = 'k7'",
@@ -32,14 +43,14 @@ QUESTIONS = [
     "select * from queues",
     "select * from faults",
     "select * from totals",
-    "select * from _find_jobs('{}', 10, 10, null, null)",
-    """select * from _find_jobs('{"key": "k7"}', 10, 10, null, null)""",
-    """select * from _find_jobs('{"key": "zz"}', 10, 10, null, null)""",
-    """select * from _find_jobs('{"event_id": "e7"}', 10, 10, null, null)""",
-    """select * from _find_jobs('{"batch_id": 1}', 10, 10, null, null)""",
-    """select * from _find_jobs('{"state": "failed"}', 10, 10, null, null)""",
-    """select * from _find_jobs('{"waiting_on": "held"}', 10, 10, null, null)""",
-    """select * from _find_jobs('{"task": "rare"}', 10, 10, null, null)""",
+    "select * from errors",
+    "select * from tasks",
+    "select * from jobs where fingerprint = 'f'",
+    "select * from jobs where parent_id = 7",
+    *(
+        f"select * from _find_jobs('{check_filters(filters).as_json()}', 10, 10, 9999999)"
+        for filters in SEARCHES
+    ),
     """select * from _prune_jobs('{"done": "2000-01-01"}', 100, true, 0)""",
 ]
 
@@ -51,6 +62,8 @@ def test_cost_does_not_follow_history(sql, analysed):
     sql("alter table _outcome set (autovacuum_enabled = off)")
     sql(f"analyze {tables}")
     sql(SETTLE)
+    sql(COUNT)
+    sql("select _sum_counts(1000)")
     sql("select submit('t', key => 'p' || n % 5) from generate_series(1, 20) n")
     if analysed == "full":
         sql(f"analyze {tables}")

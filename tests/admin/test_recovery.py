@@ -98,7 +98,7 @@ def test_it_shows_first_and_reruns_held_jobs_only_when_asked(recover, strand, st
     assert "2 held, 3 to run again" in recover("--apply", "--why", "power cut")
     assert recover("--apply", "--json")["done"] == {}
     assert standing() == {("plain", "ready"): 3, ("once", "held"): 2, ("other", "running"): 1}
-    audit = sql("select action, subject, why, count(*) from audit group by 1, 2, 3 order by 1")
+    audit = sql("select action, subject, why, jobs from audit order by 1")
     assert audit == [
         ("recover_hold", dead, "power cut", 2),
         ("recover_rerun", dead, "power cut", 3),
@@ -214,4 +214,6 @@ def test_killing_it_half_way_is_safe(fleet, recover, strand, connect, sql, stand
     blocker.rollback()
     recover("--apply", "--fail")
     assert standing() == {("plain", "failed"): total}
-    assert sql("select count(*) as n, count(distinct job_id) from audit") == [(total, total)]
+    assert sql("select count(*) as n, count(distinct job_id) from repaired_jobs") == [
+        (total, total)
+    ]

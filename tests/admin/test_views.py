@@ -55,7 +55,7 @@ def test_what_a_relay_leaves_waiting(ledger, sql, broken, echo, drain):
     assert waiting_on(merged) == f"merged into job {leader.id}"
     assert waiting_on(snoozed).startswith("backoff until 2")
     assert waiting_on(message) == "unrouted"
-    assert sql("select name, pending, scheduled, waiting, held, failed from queues order by 1") == [
+    assert sql("select name, pending, backoff, waiting, held, failed from queues order by 1") == [
         ("default", 3, 1, 2, 0, 1),
         ("messages", 1, 0, 0, 1, 0),
     ]
@@ -136,9 +136,9 @@ def test_paging_finds_what_the_view_holds(ledger, sql, tune, scan):
         (JobFilters(queue="default"), "queue = 'default'"),
     ]:
         expected = [row.id for row in sql(f"select id from jobs where {where} order by id")]
-        found, after = ledger.admin.job_page(limit=2, **filters)
+        found, after, _ = ledger.admin.job_page(limit=2, **filters)
         while after:
-            page, after = ledger.admin.job_page(after, limit=2, **filters)
+            page, after, _ = ledger.admin.job_page(after, limit=2, **filters)
             found += page
         assert sorted(job.id for job in found) == expected, filters
         assert ledger.admin.job_ids(**filters) == expected

@@ -44,8 +44,8 @@ def test_looking(ledger, cli, broken, drain):
     story = cli("show", job.id, "--json")
     assert [run["outcome"] for run in story["runs"]] == ["failed", "done"]
     assert story["diagnostics"] == []
-    assert "release_key('k')" in cli("show", failed.id)
-    assert "release_key('k')" in cli("status")
+    assert "release_key('k', job_id => 2" in cli("show", failed.id)
+    assert "release_key('k', job_id => 2" in cli("status")
     assert cli("jobs", "--state", "failed").rstrip().endswith("Fail: broken")
     assert cli("status", "--json")["fault_counts"] == {"held_key": 1}
 
@@ -88,7 +88,7 @@ def test_repairing(ledger, sql, cli):
     assert cli("retry", "--task", "a") == "No job matches.\n"
     assert cli("retry", 1) == "1 retried.\n"
     assert cli("retry", "--state", "cancelled", "--json") == {"retried": 2}
-    assert sql("select count(*) from audit where why = 'typo'") == [(3,)]
+    assert sql("select jobs from audit where why = 'typo'") == [(3,)]
     assert cli("pause", "next", "--new", "--json")["answer"] == "paused"
     assert "next (paused)" in cli("status")
     assert cli("resume", "next") == "Queue next: resumed.\n"

@@ -128,7 +128,8 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
             "_count_backlog",
             "_find_faults",
             "_read_health",
-            "_find_jobs",
+            *("_find_jobs", "_count_jobs", "_last_job_id", "_list_names", "_sample_job"),
+            *("_describe_runs", "_read_tasks", "_read_task_history", "_read_histograms"),
             "_served_queues",
             "_reached_limits",
             "_read_pauses",
@@ -176,7 +177,7 @@ def test_repairer(role, schema, sql, secrets, cli):
     with connect_as(url, schema) as connection:
         for (remedy,) in connection.execute("select remedy from faults").fetchall():
             connection.execute(remedy)
-        assert sql("select * from faults") == []
+        assert sql("select * from faults where action is not null") == []
         assert sql("select distinct who from audit") == [(role.name,)]
         for refused in ("select submit('t')", "delete from _job", "update _outcome set error = ''"):
             with pytest.raises(InsufficientPrivilege):

@@ -141,7 +141,7 @@ def test_every_view_column_and_sql_function(sql):
     assert missing(Outcome, text) == []
 
     functions = sql("""
-        select format('%s(%s)', proname, array_to_string(proargnames, ', ')) from pg_proc
+        select format('%s(%s)', proname, array_to_string(proargnames[:pronargs], ', ')) from pg_proc
         where pronamespace = current_schema()::regnamespace
             and (obj_description(oid, 'pg_proc') is not null or proname = 'bound_queue')""")
     listed = re.findall(r"`(\w+\(.*?\))`", section(PAGE, "SQL functions"))

@@ -10,6 +10,7 @@ from sqlalchemy import text
 
 import jobledger.alembic
 from jobledger import Busy, EventConflict, QueueFull, SchemaError
+from jobledger.admin.retention import sum_counts
 from jobledger.db.migrate import load_revisions
 from tests.fixtures.hosts import engine_at
 from tests.upgrades import app, catalog
@@ -20,6 +21,12 @@ from tests.waiting import wait_until
 
 OLD_VIEWS = """jobs runs sessions steps progress diagnostics owners outbox incarnations queues
     batches schedules totals history faults audit retention""".split()  # noqa: SIM905
+# The columns whose meaning the changelog changes, and what is compared in their place.
+CHANGED = {
+    ("jobs", "error"): "case when state <> 'pending' then error end",
+    ("faults", "remedy"): "null",
+    **{("queues", name): "null" for name in ("scheduled", "done", "failed", "cancelled")},
+}
 DESCRIBE = "select * from jobledger.describe_ledger()"
 
 
@@ -39,7 +46,10 @@ def columns_of(database, view):
 
 
 def column_lists(database):
-    return {view: ", ".join(name for name, _ in columns_of(database, view)) for view in OLD_VIEWS}
+    return {
+        view: ", ".join(CHANGED.get((view, name), name) for name, _ in columns_of(database, view))
+        for view in OLD_VIEWS
+    }
 
 
 @pytest.fixture
@@ -80,6 +90,16 @@ def test_a_view_shows_the_same_rows(compared, view):
     assert columns[: len(old_columns)] == old_columns
     assert old_rows
     assert rows == old_rows
+
+
+def test_old_jobs_are_counted_searched_and_given_their_causes(upgraded):
+    admin = upgraded.ledger.admin
+    upgraded.ledger._database.run(sum_counts())
+    for state in ("done", "failed", "cancelled"):
+        ids = upgraded.column("select id from jobledger.jobs where state = %s order by id", state)
+        assert admin.job_ids(state=state) == ids and admin.count(state=state) == len(ids) > 0
+    counts = admin.error_counts()
+    assert counts["failed"] == admin.count(state="failed") and counts["retrying"] > 0
 
 
 def test_the_schema_is_that_of_a_new_ledger(upgraded, fresh):

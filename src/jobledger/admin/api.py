@@ -12,6 +12,7 @@ from jobledger.admin.recovery import Recovery
 from jobledger.admin.repairs import Repairs
 from jobledger.admin.retention import Retention
 from jobledger.admin.schedules import ScheduleQueries
+from jobledger.admin.statistics import Statistics
 from jobledger.checks import check_audit, check_incarnation, check_name, check_time
 from jobledger.db.embedded import connect_url
 from jobledger.db.postgres_server import PostgresServer
@@ -19,7 +20,7 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.batches.importing import Imported, import_lines
 
 
-class Admin(Access, Repairs, Retention, ScheduleQueries, Doctor):
+class Admin(Access, Repairs, Statistics, Retention, ScheduleQueries, Doctor):
     """Everything that the command line and the dashboard do. Provisional. Each method blocks."""
 
     def recovery(

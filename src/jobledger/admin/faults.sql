@@ -76,13 +76,15 @@ begin
     return query select * from @each(faults)();
 end $$;
 
-create view faults as select * from _find_faults();
+create view faults as
+select f.*, (select revision from _job_state s where s.job_id = f.job_id limit 1) as revision from _find_faults() f;
 
 comment on view faults is 'What waits for an operator.';
 comment on column faults.kind is 'Such as held_job or unserved_task. The manual lists them under Operating.';
 comment on column faults.job_id is 'The job, or one of the jobs, concerned.';
 comment on column faults.remedy is 'SQL to paste, once you have read detail.';
 comment on column faults.action is 'The repair function that mends it, if one does; pass it subject.';
+comment on column faults.revision is 'That of the job. A repair that is given it does nothing once the job has changed.';
 
 grant execute on function _find_faults, _read_health to read, repair;
 grant select on faults to read, repair;

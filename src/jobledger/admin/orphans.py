@@ -24,6 +24,8 @@ class RecoveryOptions(NamedTuple):
     held: bool
     why: str | None
     who: str | None
+    # Joins the pages of one recovery in the audit.
+    bulk: str | None = None
 
 
 class OrphanGroup(NamedTuple):
@@ -70,7 +72,8 @@ def recover_page(
     """Count the jobs by action, or as "locked". One that was recovered meanwhile is left out."""
     if group.held:
         command = Command.FAIL if options.fail else Command.RETRY
-        ((count,),) = yield call("_repair_held", command, array(job_ids), options.who, options.why)
+        audit = options.who, options.why, options.bulk
+        ((count,),) = yield call("_repair_held", command, array(job_ids), *audit)
         return Counter({group.action: count})
     alike: defaultdict[Situation, list[LoadedJob]] = defaultdict(list)
     for job in (yield from load_situations(job_ids)):
@@ -86,7 +89,7 @@ def recover_page(
                 array(job.job_id for job in jobs),
                 array(job.sequence for job in jobs),
                 SEPARATOR.join([CRASHES[situation.ended_by].error] * len(jobs)),
-                *(f"recover_{action}", options.who, options.why),
+                *(f"recover_{action}", options.who, options.why, options.bulk),
             )
             done += Counter({action: len(jobs) - len(missed), "locked": len(missed)})
     return done

@@ -14,6 +14,9 @@ from jobledger.features.batches.batch import BatchSnapshot
 
 Row = TypeVar("Row", bound=NamedTuple)
 
+# How long counts for each minute are kept.
+MAX_MINUTES = 7 * 24 * 60
+
 # An interval's text follows the setting IntervalStyle, so `lease` is replaced by its seconds.
 _INCARNATIONS = "select *, extract(epoch from lease) as lease from {schema}.incarnations"
 
@@ -42,12 +45,6 @@ class Queries:
         now: datetime = self._execute(call("_read_clock"))[0][0]
         return now.astimezone(UTC)
 
-    def status(self) -> rows.Status:
-        """The queues, the incarnations that are not cleared, and the first 20 faults."""
-        return rows.Status(
-            self.now(), self.queues(), self.incarnations(), self.fault_counts(), self.faults(20)
-        )
-
     def queues(self) -> list[rows.QueueRow]:
         """Each queue's backlog, in the order of their names."""
         return self._read(rows.QueueRow, "select * from {schema}.queues order by name")
@@ -58,7 +55,7 @@ class Queries:
         return self._read(rows.SubscriptionRow, select)
 
     def totals(self) -> list[rows.TotalRow]:
-        """How many jobs have ever settled, for each queue, task and state."""
+        """How many jobs have settled, for each queue, task and state."""
         select = "select * from {schema}.totals order by queue, task, state"
         return self._read(rows.TotalRow, select)
 
@@ -78,15 +75,20 @@ class Queries:
                     and coalesce(queue = %s, true)
                 group by minute) h using (minute)
             order by minute"""
-        check_count("minutes", minutes, most=7 * 24 * 60)
+        check_count("minutes", minutes, most=MAX_MINUTES)
         check_optional_text("a queue name", queue)
         return self._read(rows.HistoryRow, select, minutes, minutes, queue)
 
-    def faults(self, limit: int = 200) -> list[rows.FaultRow]:
+    def faults(
+        self, limit: int = 200, skip: int = 0, kind: str | None = None
+    ) -> list[rows.FaultRow]:
         """The oldest fault of each kind first, so that many of one kind hide no other."""
-        select = """select * from {schema}.faults
-            order by row_number() over (partition by kind order by since), since limit %s"""
-        return self._read(rows.FaultRow, select, check_count("limit", limit))
+        select = """select * from {schema}.faults where coalesce(kind = %s, true)
+            order by row_number() over (partition by kind order by since, job_id, subject), since,
+                kind
+            offset %s limit %s"""
+        page = check_count("skip", skip, least=0), check_count("limit", limit)
+        return self._read(rows.FaultRow, select, check_optional_text("a kind", kind), *page)
 
     def fault_counts(self) -> dict[str, int]:
         """How many faults there are of each kind."""
@@ -139,13 +141,30 @@ class Queries:
         """The batches with an ID below `before`, newest first."""
         return self._read_newest(BatchSnapshot, "batches", before, limit)
 
-    def audit(self, before: int | None = None, limit: int = 50) -> list[rows.AuditRow]:
+    def audit(
+        self,
+        before: int | None = None,
+        limit: int = 50,
+        *,
+        job_id: int | None = None,
+        action: str | None = None,
+        who: str | None = None,
+    ) -> list[rows.AuditRow]:
         """The repairs with an ID below `before`, newest first."""
-        return self._read_newest(rows.AuditRow, "audit", before, limit)
+        of_job = "id = any(array(select audit_id from {schema}.repaired_jobs where job_id = %s))"
+        tests = {
+            of_job: None if job_id is None else check_id("a job ID", job_id),
+            "action = lower(%s)": check_optional_text("an action", action),
+            "%s in (who, role)": check_optional_text("who", who),
+        }
+        given = {test: value for test, value in tests.items() if value is not None}
+        return self._read_newest(rows.AuditRow, "audit", before, limit, **given)
 
     def _read_newest(
-        self, row_type: type[Row], view: str, before: int | None, limit: int
+        self, row_type: type[Row], view: str, before: int | None, limit: int, **tests: object
     ) -> list[Row]:
-        select = f"select * from {{schema}}.{view} where id < %s order by id desc limit %s"
-        before = MAX_ID if before is None else check_id("an ID", before)
-        return self._read(row_type, select, before, check_count("limit", limit))
+        tests["id < %s"] = MAX_ID if before is None else check_id("an ID", before)
+        select = (
+            f"select * from {{schema}}.{view} where {' and '.join(tests)} order by id desc limit %s"
+        )
+        return self._read(row_type, select, *tests.values(), check_count("limit", limit))

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from datetime import datetime
 from typing import NamedTuple
+from uuid import uuid4
 
 from jobledger.admin.orphans import OrphanGroup, RecoveryOptions, find_orphans, recover_page
 from jobledger.clock import monotonic
@@ -51,6 +52,7 @@ class Recovery:
         dead = list({group.incarnation or "" for group in groups if not group.held})
         self._run(rows_of(call("_end_dead_backends", array(dead))))
         done, total = 0, sum(len(group.job_ids) for group in groups)
+        self._options = self._options._replace(bulk=str(uuid4()) if total > 1 else None)
         for group in groups:
             for start in range(0, len(group.job_ids), PAGE):
                 page = group.job_ids[start : start + PAGE]

@@ -55,9 +55,10 @@ begin
     end if;
 end $$;
 
--- `_write_decision`, with a row in the audit for each job. Returns the jobs whose guard missed.
+-- `_write_decision`, with its entry in the audit. Returns the jobs whose guard missed.
 create function _write_recovery(
-    decision json, job_ids bigint[], sequences bigint[], errors text, action text, who text, why text
+    decision json, job_ids bigint[], sequences bigint[], errors text, action text, who text, why text,
+    bulk text default null
 ) returns bigint[] language plpgsql @entry as $$
 declare
     missed bigint[];
@@ -70,19 +71,20 @@ begin
     end if;
     missed := (_write_decision(decision, job_ids, sequences, errors => errors)).missed;
     perform _add_to_audit(
-        action, array(select unnest(job_ids) except select unnest(missed)), decision ->> 'incarnation', who, why);
+        action, array(select unnest(job_ids) except select unnest(missed)), decision ->> 'incarnation', who, why,
+        bulk || action || (decision ->> 'incarnation'));
     return missed;
 end $$;
 
 -- Gives the command to those of the jobs that are still held, and counts them.
-create function _repair_held(command text, job_ids bigint[], who text, why text) returns bigint
+create function _repair_held(command text, job_ids bigint[], who text, why text, bulk text) returns bigint
 language plpgsql @entry as $$
 declare
     held bigint[] := array(
         select e.job_id from unnest(job_ids) as i (id), lateral (
             select job_id from _outbox where job_id = i.id and stage = 'held' for update) e);
 begin
-    return (select count(*) from _repair_jobs(command, held, who, why));
+    return (select count(*) from _repair_jobs(command, held, who, why, 'held jobs', bulk));
 end $$;
 
 -- With the owner's rights, since the backends are its own; but only those of incarnations that have ended.

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from time import sleep
 
+from jobledger.admin.filters import SETTLED
 from jobledger.admin.queries import Queries
 from jobledger.checks import Duration, check_audit, check_seconds, check_word
 from jobledger.clock import monotonic
@@ -11,8 +12,6 @@ from jobledger.db.operation import Operation, Query, Rows, call, run_call
 from jobledger.engine.store import BackgroundWork, Store
 from jobledger.errors import InvalidRequest
 from jobledger.tuning import tuning
-
-SETTLED = ("done", "failed", "cancelled")
 
 
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:

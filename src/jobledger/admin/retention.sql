@@ -34,6 +34,7 @@ end $$;
 
 create function _delete_jobs(ids bigint[]) returns void language plpgsql as $$
 begin
+    perform _remove_errors(ids), _uncount_jobs(array_agg(job_id), array_agg(state)) from _outcome where job_id = any(ids);
     with gone as (delete from _job where id = any(ids) returning event_id, task)
     insert into _pruned_chunk (pruned_at, event_ids, tasks, audit_ids)
     select _now(), coalesce(event_ids, '{}'), coalesce(tasks, '{}'), audit_ids

@@ -19,6 +19,7 @@ class QueueRow(NamedTuple):
     cancelled: int
     max_pending: int | None
     paused_at: datetime | None
+    backoff: int
 
 
 class SubscriptionRow(NamedTuple):
@@ -34,6 +35,7 @@ class TotalRow(NamedTuple):
     task: str
     state: str
     jobs: int
+    kept: int
 
 
 class HistoryRow(NamedTuple):
@@ -53,6 +55,7 @@ class FaultRow(NamedTuple):
     remedy: str
     action: str | None
     subject: str | None
+    revision: int | None
 
 
 class IncarnationRow(NamedTuple):
@@ -103,6 +106,8 @@ class AuditRow(NamedTuple):
     who: str
     why: str | None
     role: str | None
+    jobs: int | None
+    old_values: dict[str, Any] | None
 
 
 class Status(NamedTuple):
@@ -111,6 +116,7 @@ class Status(NamedTuple):
     incarnations: list[IncarnationRow]
     fault_counts: dict[str, int]
     faults: list[FaultRow]
+    errors: "list[ErrorRow]"
 
 
 class JobSummary(NamedTuple):
@@ -128,11 +134,31 @@ class JobSummary(NamedTuple):
     generation: int
     failures: int
     crashes: int
+    revision: int
+    parent_id: int | None
+    group_name: str | None
+    fingerprint: str | None
+    failed_at: datetime | None
+    runs: int
 
 
 class JobPage(NamedTuple):
     jobs: list[JobSummary]
     next: str | None
+    # The share of all jobs that the search has passed, from 0 to 1.
+    searched: float
+
+
+class Match(NamedTuple):
+    """`filter` is "id", or the name of the filter that takes `value`."""
+
+    filter: str
+    value: Any
+
+
+class Preview(NamedTuple):
+    jobs: int
+    last_id: int
 
 
 class JobRow(NamedTuple):
@@ -160,6 +186,8 @@ class JobRow(NamedTuple):
     context: dict[str, Any] | None
     parent_id: int | None
     group_name: str | None
+    fingerprint: str | None
+    failed_at: datetime | None
 
 
 class RunRow(NamedTuple):
@@ -242,3 +270,61 @@ class JobDetail(NamedTuple):
     diagnostics: list[DiagnosticRow]
     audit: list[AuditRow]
     faults: list[FaultRow]
+    children: list[JobSummary]
+    # How many runs, steps, diagnostics and audit entries it has in all.
+    counts: dict[str, int]
+
+
+class ErrorRow(NamedTuple):
+    fingerprint: str
+    task: str
+    queue: str
+    summary: str
+    retrying: int
+    failed: int
+    first_at: datetime
+    last_at: datetime
+    sample_job_id: int
+
+
+class TaskRow(NamedTuple):
+    name: str
+    queue: str
+    running: int
+    oldest_running_at: datetime | None
+    retrying: int
+    failed: int
+    runs: int
+    failed_runs: int
+    wait_p50: float | None
+    wait_p95: float | None
+    wait_p99: float | None
+    run_p50: float | None
+    run_p95: float | None
+    run_p99: float | None
+    earlier_wait_p95: float | None
+    earlier_run_p95: float | None
+
+
+class TaskStatsRow(NamedTuple):
+    minute: datetime
+    runs: int
+    failed_runs: int
+    outcomes: dict[str, int]
+    wait_p50: float | None
+    wait_p95: float | None
+    wait_p99: float | None
+    run_p50: float | None
+    run_p95: float | None
+    run_p99: float | None
+
+
+class HistogramRow(NamedTuple):
+    task: str
+    queue: str
+    # "wait", or else the outcome of the runs whose times these are.
+    measure: str
+    runs: int
+    seconds: float
+    # Each bucket that has runs: its upper bound in seconds, and their number.
+    buckets: list[tuple[float, int]]

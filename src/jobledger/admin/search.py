@@ -1,139 +1,143 @@
-"""Queries about jobs: searches, and one job's detail."""
+"""Searching and counting jobs."""
 
-import json
-from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
-from typing import Any, TypedDict, Unpack
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from jobledger.admin import rows
+from jobledger.admin.filters import JobFilters, Wanted, check_filters, refuse_unknown
 from jobledger.admin.queries import Queries
-from jobledger.checks import check_count, check_id, check_text, check_time, check_word
-from jobledger.core.lifecycle import TaskState
-from jobledger.db.operation import Query, array
-from jobledger.errors import InvalidRequest, JobNotFound
+from jobledger.checks import MAX_ID, check_count, check_id, check_text
+from jobledger.clock import monotonic
+from jobledger.db.operation import Query, array, call
+from jobledger.errors import InvalidRequest
 from jobledger.tuning import tuning
 
-# The most rows of one kind in a job's detail.
-DETAIL_ROWS = 1000
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
+# It is given the share of all jobs that has been searched, from 0 to 1.
+OnSearch: TypeAlias = Callable[[float], object]
 
 _SUMMARIES = """
-select j.* from unnest(%s::bigint[]) with ordinality as i (id, place), lateral (
+select j.*, (select count(*) from {schema}.runs where job_id = j.id) as runs
+from unnest(%s::bigint[]) with ordinality as i (id, place), lateral (
     select id, task, queue, key, event_id, state, waiting_on, left(error, 500) as error,
-        accepted_at, settled_at, batch_id, generation, failures, crashes
+        accepted_at, settled_at, batch_id, generation, failures, crashes, revision, parent_id,
+        group_name, fingerprint, failed_at
     from {schema}.jobs where id = i.id offset 0) j
 order by place"""
 
-_RUNS = """
-select r.*, i.kind, i.host, i.pid
-from (select * from {schema}.runs where job_id = %s order by generation desc limit %s) r
-    left join lateral (
-        select kind, host, pid from {schema}.incarnations where id = r.incarnation offset 0) i
-        on true
-order by generation"""
 
-
-class JobFilters(TypedDict, total=False):
-    """None matches all. `waiting_on` is a prefix; `since` and `until` bound `accepted_at`."""
-
-    state: str | None
-    task: str | None
-    queue: str | None
-    key: str | None
-    event_id: str | None
-    batch_id: int | None
-    waiting_on: str | None
-    since: datetime | None
-    until: datetime | None
-
-
-def check_filters(filters: Mapping[str, Any]) -> dict[str, Any]:
-    """The filters that are set. A misspelt one is refused, since it would match every job."""
-    wanted = {name: value for name, value in filters.items() if value is not None}
-    for name, value in wanted.items():
-        check_word("a filter", name, *JobFilters.__annotations__)
-        if name == "state":
-            check_word(name, value, *TaskState)
-        elif name == "batch_id":
-            check_id("a batch ID", value)
-        elif name in ("since", "until"):
-            check_time(name, value)
-        else:
-            check_text(name, value, 1024)
-    return wanted
+class _Found(NamedTuple):
+    # Where to go on from, or None at the end.
+    below: int | None
+    ids: list[int]
+    searched: float
 
 
 class Search(Queries):
     def jobs(self, limit: int = 50, **filters: Unpack[JobFilters]) -> list[rows.JobSummary]:
         """The newest jobs that match, with no arguments or results and only the start of errors."""
-        size = min(check_id("limit", limit), tuning.search_rows)
-        jobs, after = self.job_page(None, size, **filters)
-        while after and len(jobs) < limit:
-            more, after = self.job_page(after, min(limit - len(jobs), size), **filters)
-            jobs += more
-        return jobs
+        found = self._search(check_filters(filters), check_id("limit", limit))
+        return [job for part in found if part.ids for job in self._summaries(part.ids)]
 
     def job_page(
         self, after: str | None = None, limit: int = 50, **filters: Unpack[JobFilters]
     ) -> rows.JobPage:
-        """One page of `jobs`, at a bounded cost. Pass its `next` as `after` until that is None."""
+        """One page of `jobs`, soon. Pass its `next` as `after` until that is None."""
         check_count("limit", limit, most=tuning.search_rows)
-        # The next few jobs usually match, so try those before a long scan.
-        ids, after = self._find_jobs(filters, after, limit, scan=limit)
-        if after and len(ids) < limit:
-            more, after = self._find_jobs(filters, after, limit - len(ids), tuning.search_rows)
-            ids += more
-        return rows.JobPage(self._read(rows.JobSummary, _SUMMARIES, array(ids)), after)
+        wanted = check_filters(filters)
+        if after:
+            wanted = wanted._replace(below=min(wanted.below, _parse_place(after)))
+        deadline = monotonic() + tuning.search_page_seconds
+        ids: list[int] = []
+        # One more than the page, so that the next is never empty.
+        for part in self._search(wanted, limit + 1):
+            ids += part.ids
+            if not wanted.is_indexed and monotonic() > deadline:
+                break
+        below = ids[limit - 1] if len(ids) > limit else part.below
+        return rows.JobPage(
+            self._summaries(ids[:limit]), str(below) if below else None, part.searched
+        )
 
-    def job_ids(self, **filters: Unpack[JobFilters]) -> list[int]:
+    def job_ids(
+        self, *, on_search: OnSearch | None = None, **filters: Unpack[JobFilters]
+    ) -> list[int]:
         """The ID of every job that matches, oldest first."""
-        ids, after = self._find_jobs(filters, None, tuning.search_rows, tuning.search_rows)
-        while after:
-            more, after = self._find_jobs(filters, after, tuning.search_rows, tuning.search_rows)
-            ids += more
-        return sorted(ids)
+        return self._find_ids(check_filters(filters), on_search)
 
-    def job(self, id: int) -> rows.JobDetail:
-        """One job, with its rows in each view that mentions it. Raises JobNotFound."""
-        select = "select * from {schema}.jobs where id = %s"
-        if not (jobs := self._read(rows.JobRow, select, check_id("a job ID", id))):
-            raise JobNotFound(f"there is no job {id}: it was never committed, or it was pruned")
+    def count(self, *, on_search: OnSearch | None = None, **filters: Unpack[JobFilters]) -> int:
+        """How many jobs match."""
+        return self._count(check_filters(filters), on_search)
 
-        def rows_in(view: str, order: str = "job_id") -> tuple[str, int, int]:
-            select = f"select * from {{schema}}.{view} where job_id = %s order by {order} limit %s"
-            return select, id, DETAIL_ROWS
+    def find(self, text: str) -> list[rows.Match]:
+        """All that the text could name: a job's ID, or a value of one of the filters."""
+        check_text("the text", text, 1024)
+        found = []
+        if number := re.fullmatch(r"#?([0-9]{1,18})", text):
+            exists = Query("select id from {schema}.jobs where id = %s", (int(number[1]),))
+            found += [rows.Match("id", id_) for (id_,) in self._execute(exists)]
+        for name in ("key", "event_id", "fingerprint"):
+            if any(part.ids for part in self._search(check_filters({name: text}), 1)):
+                found.append(rows.Match(name, text))
+        for name, known in self._list_names(pending=True).items():
+            found += [rows.Match(name, n) for n in sorted(known) if n.casefold() == text.casefold()]
+        batch = Query("select id from {schema}.batches where name = %s", (text,))
+        found += [rows.Match("batch_id", id_) for (id_,) in self._execute(batch)]
+        if pair := re.fullmatch(r"\s*([\w.-]+)\s*=\s*(.*?)\s*", text):
+            found.append(rows.Match("has", {pair[1]: pair[2]}))
+        return found
 
-        return rows.JobDetail(
-            job=jobs[0],
-            runs=self._read(rows.RunRow, _RUNS, id, DETAIL_ROWS),
-            sessions=self._read(rows.SessionRow, *rows_in("sessions")),
-            effects=self._read(rows.EffectRow, *rows_in("outbox", "due_at")),
-            steps=self._read(rows.StepRow, *rows_in("steps", "recorded_at")),
-            progress=self._read(rows.ProgressRow, *rows_in("progress")),
-            diagnostics=self._read(rows.DiagnosticRow, *rows_in("diagnostics", "at")),
-            audit=self._read(rows.AuditRow, *rows_in("audit", "id")),
-            faults=self._read(rows.FaultRow, *rows_in("faults")),
-        )
+    def check_names(self, **filters: Unpack[JobFilters]) -> None:
+        """Raise InvalidRequest, with the nearest name, for an unknown task or queue."""
+        given = check_filters(filters).given
+        asked = [(kind, name) for kind in ("task", "queue") for name in given.get(kind, ())]
+        # The second look is a pass over all pending jobs.
+        for pending in (False, True):
+            known = self._list_names(pending) if asked else {}
+            asked = [(kind, name) for kind, name in asked if name not in known[kind]]
+        for kind, name in asked:
+            raise refuse_unknown(kind, name, known[kind])
 
-    def _find_jobs(
-        self, filters: JobFilters, after: str | None, limit: int, scan: int
-    ) -> tuple[list[int], str | None]:
-        """Up to `limit` matches among the next `scan` jobs, and the cursor to go on from."""
-        query = Query(
-            "select * from {schema}._find_jobs(%s::jsonb, %s, %s, %s::bigint, %s::timestamptz)",
-            (json.dumps(check_filters(filters), default=str), limit, scan, *_parse_cursor(after)),
-        )
-        ((last_id, last_at, ids),) = self._execute(query)
-        return ids, last_id and f"{last_id}.{((last_at or _EPOCH) - _EPOCH) // _MICROSECOND}"
+    def _list_names(self, pending: bool) -> dict[str, set[str]]:
+        pairs = self._execute(call("_list_names", pending))
+        return {
+            kind: {pair[n] for pair in pairs} - {None} for n, kind in enumerate(("task", "queue"))
+        }
+
+    def _summaries(self, ids: list[int]) -> list[rows.JobSummary]:
+        return self._read(rows.JobSummary, _SUMMARIES, array(ids))
+
+    def _find_ids(self, wanted: Wanted, on_search: OnSearch | None) -> list[int]:
+        return [id_ for part in self._search(wanted, MAX_ID, on_search) for id_ in part.ids][::-1]
+
+    def _count(self, wanted: Wanted, on_search: OnSearch | None) -> int:
+        if wanted.is_counted:
+            query = Query("select {schema}._count_jobs(%s::jsonb)", (wanted.as_json(),))
+            return int(self._execute(query)[0][0])
+        return sum(len(part.ids) for part in self._search(wanted, MAX_ID, on_search))
+
+    def _search(
+        self, wanted: Wanted, limit: int, on_search: OnSearch | None = None
+    ) -> Iterator[_Found]:
+        """The newest matches, from one short statement at a time."""
+        may_read = wanted.reads_values and self._execute(call("_shows_payloads"))[0][0]
+        function = "_find_jobs_by_value" if may_read else "_find_jobs"
+        sql = f"select * from {{schema}}.{function}(%s::jsonb, %s, %s, %s::bigint)"
+        below: Any = wanted.below
+        # The first few candidates usually match, so try those before many.
+        filters, checked = wanted.as_json(), min(limit, tuning.search_rows)
+        while below and limit > 0:
+            params = filters, min(limit, tuning.search_rows), checked, below
+            part = _Found(*self._execute(Query(sql, params))[0])
+            if on_search:
+                on_search(part.searched)
+            yield part
+            below, limit = part.below, limit - len(part.ids)
+            checked = min(10 * checked, tuning.search_rows)
 
 
-def _parse_cursor(after: str | None) -> tuple[int | None, datetime | None]:
-    if not after:
-        return None, None
-    try:
-        job_id, settled = map(int, str(after).split("."))
-        return check_id("a job ID", job_id), _EPOCH + settled * _MICROSECOND
-    except (ValueError, OverflowError):
-        raise InvalidRequest(f"{after!r} is not a place that a search gave; leave it out") from None
+def _parse_place(after: str) -> int:
+    with suppress(ValueError):
+        return check_id("a job ID", int(after))
+    raise InvalidRequest(f"{after!r} is not a place that a search gave; leave it out")

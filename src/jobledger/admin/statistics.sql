@@ -1,11 +1,41 @@
--- Counts of jobs, by queue and over time.
+-- Counts of jobs. Writers append to `_recent_count`, relays add that to the sums, and views read both.
 
-create function _count_ends(jobs _moved_job[], end_state text, ended timestamptz) returns void
-language plpgsql @on(jobs_ended) as $$
+-- Settled jobs are also counted for each range of this many IDs, which tells a search where to look.
+create function _range_size() returns bigint language sql immutable parallel safe return 1024;
+
+create function _count_moves(d _decision, jobs _moved_job[], ended timestamptz) returns void
+language plpgsql @on(jobs_moved) as $$
 begin
-    insert into _recent_count (at, jobs, queue, task, state)
-    select ended, count(*), queue, task, end_state from unnest(jobs)
-    group by queue collate "C", task collate "C", queue, task;
+    if d.state = 'pending' and coalesce(d.run_outcome, 'released') = 'released' then
+        return;
+    end if;
+    insert into _recent_count (
+        at, jobs, queue, task, state, batch_id, id_range, outcome, wait_bucket, run_bucket, wait_seconds, run_seconds)
+    select ended, sum(n), queue, task, d.state, batch_id, id_range, case when ran is not null then d.run_outcome end,
+        width_bucket(waited, _bucket_bounds()) as wait_bucket, width_bucket(ran, _bucket_bounds()) as run_bucket,
+        sum(n * greatest(waited, 0)), sum(n * greatest(ran, 0))
+    -- Jobs that were submitted and claimed together have the same times, which are worked out once.
+    from (
+        select queue collate "C", task collate "C", batch_id, job_id / _range_size() as id_range, count(*) as n,
+            date_part('epoch', started_at - due_at) as waited, date_part('epoch', ended - started_at) as ran
+        from unnest(jobs) group by 1, 2, 3, 4, started_at, due_at) alike
+    group by queue, task, batch_id, id_range, ran is not null, wait_bucket, run_bucket;
+end $$;
+
+-- For jobs that are no longer in the state in which they settled.
+create function _uncount_jobs(ids bigint[], old_states text[]) returns void language plpgsql as $$
+begin
+    insert into _recent_count (at, jobs, queue, task, state, batch_id, id_range)
+    select (select _now()), -count(*), j.queue, j.task, i.state, j.batch_id, i.id / _range_size()
+    from unnest(ids, old_states) as i (id, state),
+        lateral (select queue, task, batch_id from _job where id = i.id offset 0) j
+    group by 3, 4, 5, 6, 7;
+end $$;
+
+create function _uncount_reopened(jobs _moved_job[], old_states text[]) returns void
+language plpgsql @on(jobs_reopened) as $$
+begin
+    perform _uncount_jobs(array(select job_id from unnest(jobs)), old_states);
 end $$;
 
 create function _sample_backlog(this_minute timestamptz) returns void language plpgsql as $$
@@ -22,48 +52,75 @@ begin
     ) counted group by 2
     on conflict (minute, queue) do update set pending = excluded.pending;
     delete from _minute_count where minute < this_minute - interval '7 days';
+    delete from _run_count where minutes in (1, 60) and start < this_minute - interval '7 days';
+end $$;
+
+create function _add_to_sums(taken _recent_count[]) returns void language plpgsql as $$
+declare
+    emptied tid[];
+begin
+    with settled as (
+        select at, coalesce(nullif(queue, ''), 'default') as queue, task, state, jobs, batch_id, id_range
+        from unnest(taken) where state <> 'pending'
+    ), for_all_time as (
+        insert into _total_count as t (queue, task, state, jobs, kept)
+        select queue, task, state, sum(greatest(jobs, 0)), sum(jobs) from settled group by queue, task, state
+        on conflict (queue, task, state) do update set jobs = t.jobs + excluded.jobs, kept = t.kept + excluded.kept
+    ), by_minute as (
+        insert into _minute_count as m (minute, queue, done, failed, cancelled)
+        select date_trunc('minute', at), queue, sum(jobs * (state = 'done')::integer),
+            sum(jobs * (state = 'failed')::integer), sum(jobs * (state = 'cancelled')::integer)
+        from settled where jobs > 0 group by 1, 2
+        on conflict (minute, queue) do update set done = m.done + excluded.done,
+            failed = m.failed + excluded.failed, cancelled = m.cancelled + excluded.cancelled
+    ), by_range as (
+        insert into _range_count as r (state, task, queue, id_range, batch_id, jobs, first_at, last_at)
+        select state, task, queue, id_range, coalesce(batch_id, 0), sum(jobs),
+            min(at) filter (where jobs > 0), max(at) filter (where jobs > 0)
+        from settled group by 1, 2, 3, 4, 5
+        on conflict (state, task, queue, id_range, batch_id) do update set jobs = r.jobs + excluded.jobs,
+            first_at = least(r.first_at, excluded.first_at), last_at = greatest(r.last_at, excluded.last_at)
+        returning r.ctid, r.jobs
+    )
+    select array(select ctid from by_range where jobs = 0) into emptied;
+    delete from _range_count where ctid = any(emptied);
 end $$;
 
 -- Moves recent counts into the sums. One relay at a time does it. Returns whether more is left.
 create function _sum_counts(max_rows integer) returns boolean language plpgsql @entry as $$
 declare
     this_minute timestamptz := date_trunc('minute', _now());
-    moved integer;
+    taken _recent_count[];
 begin
     if not _try_lock('statistics') then
         return false;
     end if;
-    with taken as (
-        delete from _recent_count where ctid = any(array(select ctid from _recent_count limit max_rows))
-        returning at, coalesce(nullif(queue, ''), 'default') as queue, task, state, jobs
-    ), for_all_time as (
-        insert into _total_count as t (queue, task, state, jobs)
-        select queue, task, state, sum(jobs) from taken group by queue, task, state
-        on conflict (queue, task, state) do update set jobs = t.jobs + excluded.jobs
-    ), by_minute as (
-        insert into _minute_count as m (minute, queue, done, failed, cancelled)
-        select date_trunc('minute', at), queue, sum(jobs * (state = 'done')::integer),
-            sum(jobs * (state = 'failed')::integer), sum(jobs * (state = 'cancelled')::integer)
-        from taken group by 1, 2
-        on conflict (minute, queue) do update set done = m.done + excluded.done,
-            failed = m.failed + excluded.failed, cancelled = m.cancelled + excluded.cancelled
+    with gone as (
+        delete from _recent_count c where ctid = any(array(select ctid from _recent_count limit max_rows))
+        returning c
     )
-    select count(*) into moved from taken;
+    select array(select c from gone) into taken;
+    if cardinality(taken) > 0 then
+        perform _add_to_sums(taken), _add_to_run_counts(taken);
+    end if;
     if not exists (select from _minute_count where minute = this_minute and pending is not null) then
         perform _sample_backlog(this_minute);
     end if;
-    return moved = max_rows;
+    return _sum_causes(max_rows) or cardinality(taken) = max_rows;
 end $$;
 
 create view totals as
-select queue, task, state, sum(jobs)::bigint as jobs
+select queue, task, state, sum(jobs)::bigint as jobs, sum(kept)::bigint as kept
 from (
-    select queue, task, state, jobs from _total_count
+    select queue, task, state, jobs, kept from _total_count
     union all
-    select coalesce(nullif(queue, ''), 'default'), task, state, jobs from _recent_count
+    select coalesce(nullif(queue, ''), 'default'), task, state, greatest(jobs, 0), jobs
+    from _recent_count where state <> 'pending'
 ) t group by queue, task, state;
 
-comment on view totals is 'How often jobs have settled. Neither a retry nor pruning lowers a count.';
+comment on view totals is 'How many jobs have settled.';
+comment on column totals.jobs is 'How often a job has ever settled so. Neither a retry nor pruning lowers it.';
+comment on column totals.kept is 'The jobs that are in this state now.';
 
 create view history as
 select minute, queue, sum(done)::bigint as done, sum(failed)::bigint as failed,
@@ -73,66 +130,11 @@ from (
     union all
     select date_trunc('minute', at), coalesce(nullif(queue, ''), 'default'), jobs * (state = 'done')::integer,
         jobs * (state = 'failed')::integer, jobs * (state = 'cancelled')::integer, null
-    from _recent_count
+    from _recent_count where state <> 'pending' and jobs > 0
 ) m group by minute, queue;
 
 comment on view history is 'Jobs settled in each minute of the last seven days.';
 comment on column history.pending is
 'A relay''s sample of the backlog, estimated when that is large; null if none was taken.';
 
--- Pending jobs by the column of `queues` that they count in. It is a function so that its one pass
--- over them is never compiled first.
-create function _count_backlog() returns table (queue text, counts_as text, jobs bigint, since timestamptz)
-language plpgsql stable @entry set enable_seqscan = on set enable_sort = off as $$
-begin
-    return query
-    select coalesce(nullif(c.queue, ''), 'default') collate "default", c.counts_as, c.jobs, c.since
-    from (
-        select e.queue, case e.stage
-            when 'timer' then 'scheduled'
-            when 'merged' then 'waiting'
-            when 'suspended' then coalesce(_view_labels() -> e.waits_for ->> 'counts_as', 'waiting')
-            else e.stage::text end as counts_as, count(*) as jobs, min(e.due_at) as since
-        from _outbox e group by e.queue, e.stage, e.waits_for
-        union all
-        select s.queue, 'running', count(*), null from _live_run s group by s.queue
-    ) c;
-end $$;
-
-create view queues as
-select c.name, q.paused_at is not null as paused, c.pending, c.ready, c.running, c.scheduled,
-    c.waiting, c.held, c.oldest_ready_at, c.done, c.failed, c.cancelled, q.max_pending, q.paused_at
-from (
-    select name,
-        coalesce(sum(jobs) filter (where counts_as not in ('done', 'failed', 'cancelled')), 0)::bigint as pending,
-        coalesce(sum(jobs) filter (where counts_as = 'ready'), 0)::bigint as ready,
-        coalesce(sum(jobs) filter (where counts_as = 'running'), 0)::bigint as running,
-        coalesce(sum(jobs) filter (where counts_as = 'scheduled'), 0)::bigint as scheduled,
-        coalesce(sum(jobs) filter (where counts_as = 'waiting'), 0)::bigint as waiting,
-        coalesce(sum(jobs) filter (where counts_as = 'held'), 0)::bigint as held,
-        min(since) filter (where counts_as = 'ready') as oldest_ready_at,
-        coalesce(sum(jobs) filter (where counts_as = 'done'), 0)::bigint as done,
-        coalesce(sum(jobs) filter (where counts_as = 'failed'), 0)::bigint as failed,
-        coalesce(sum(jobs) filter (where counts_as = 'cancelled'), 0)::bigint as cancelled
-    from (
-        select * from _count_backlog()
-        union all select queue, state, jobs, null from totals
-        union all select queue, null, null, null from _task
-        -- A subscription is here only while it is paused.
-        union all select name, null, null, null from _queue
-        where paused_at is not null or name not in (select name from _task where options ? 'own_pause')
-    ) counted (name, counts_as, jobs, since)
-    group by name
-) c left join _queue q on q.name = c.name;
-
-comment on view queues is 'Each queue''s backlog, and how many of its jobs have settled.';
-comment on column queues.pending is 'The sum of ready, running, scheduled, waiting and held.';
-comment on column queues.ready is 'Due, and free to start once a relay takes them.';
-comment on column queues.scheduled is 'Not due yet, or in backoff.';
-comment on column queues.waiting is 'Behind another job on their key, or merged into one.';
-comment on column queues.held is 'Held jobs and unrouted messages.';
-comment on column queues.oldest_ready_at is 'When the oldest ready job fell due.';
-comment on column queues.done is 'For all time, as are failed and cancelled; see totals.';
-
-grant execute on function _count_backlog to read, repair;
-grant select on totals, history, queues to read, repair;
+grant select on totals, history to read, repair;

@@ -1,10 +1,19 @@
--- Counts of settled jobs. Writers only append, so they never wait for each other.
+-- Counts of jobs that have settled, or have had a run and are still pending; negative for jobs that
+-- have left a settled state. Writers only append, so they never wait for each other.
 create table _recent_count (
     at timestamptz not null,
     jobs bigint not null,
     queue text collate "C" not null,
     task text collate "C" not null,
-    state text not null
+    state text not null,
+    batch_id bigint,
+    id_range bigint,
+    -- Set if each of the jobs ended a run. The seconds are sums.
+    outcome text,
+    wait_bucket integer,
+    run_bucket integer,
+    wait_seconds float8,
+    run_seconds float8
 ) with (@busy);
 alter table _recent_count replica identity full;
 
@@ -25,8 +34,76 @@ create table _total_count (
     task text collate "C",
     state text collate "C",
     jobs bigint not null,
+    -- Those that are in the state now.
+    kept bigint not null default 0,
     primary key (queue, task, state)
 );
+
+-- The settled jobs in each range of IDs, and when they settled. `batch_id` is 0 for none. It serves as
+-- an index by state, task, queue, batch and time, at a small part of the cost of real ones.
+create table _range_count (
+    id_range bigint,
+    batch_id bigint,
+    jobs bigint not null,
+    first_at timestamptz,
+    last_at timestamptz,
+    state text collate "C",
+    task text collate "C",
+    queue text collate "C",
+    primary key (state, task, queue, id_range, batch_id)
+);
+create index _range_count_by_batch on _range_count (batch_id) where batch_id > 0;
+
+-- Histograms, as timings.sql explains, for spans of 1 and 60 `minutes`, and with 0 for all time.
+create table _run_count (
+    start timestamptz,
+    seconds float8 not null,
+    minutes integer,
+    task text collate "C",
+    queue text collate "C",
+    measure text collate "C",
+    histogram bigint[] not null,
+    primary key (minutes, start, task, queue, measure)
+) with (@busy);
+
+-- The cause of each failing or failed job. Its error is in `_past_run` at `past_generation` while
+-- `error_state` is retrying, and in `_outcome` once that is failed.
+create table _job_error (
+    job_id bigint primary key,
+    failed_at timestamptz not null,
+    past_generation bigint,
+    error_state text collate "C" not null,
+    -- Null until a relay has looked at a job that failed under 0.1.0.
+    fingerprint text collate "C"
+) with (@busy);
+create index _job_error_by_cause on _job_error (fingerprint, error_state, job_id);
+
+-- Changes to the counts of each cause. One that takes jobs away has only the fingerprint.
+create table _recent_cause (
+    retrying bigint not null,
+    failed bigint not null,
+    first_at timestamptz,
+    last_at timestamptz,
+    fingerprint text collate "C" not null,
+    task text collate "C",
+    queue text collate "C",
+    summary text collate "C"
+) with (@busy);
+alter table _recent_cause replica identity full;
+
+-- `_recent_cause`, summed.
+create table _cause (
+    retrying bigint not null,
+    failed bigint not null,
+    first_at timestamptz,
+    last_at timestamptz,
+    fingerprint text collate "C" primary key,
+    task text collate "C",
+    queue text collate "C",
+    summary text collate "C"
+) with (@busy);
+
+create index _job_by_parent on _job (parent_id, id) where parent_id is not null;
 
 -- `subject` is a settled state, or event_ids.
 create table _retention_rule (subject text collate "C" primary key, keep interval not null);

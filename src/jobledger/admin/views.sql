@@ -38,9 +38,10 @@ select s.job_id as id, j.task::text, coalesce(nullif(j.queue, ''), 'default') as
     j.event_id, s.state, s.waiting_on,
     case when _shows_payloads() then j.args end as args,
     case when _shows_payloads() then s.result end as result,
-    _shown_error(s.error) as error, j.accepted_at, s.settled_at, j.priority, j.wake, j.batch_id,
+    _shown_error(coalesce(s.error, p.error)) as error, j.accepted_at, s.settled_at, j.priority, j.wake, j.batch_id,
     s.generation, s.revision, s.failures, s.crashes, s.merged_into, s.due_at,
-    case when _shows_payloads() then j.context end as context, j.parent_id, j.group_name
+    case when _shows_payloads() then j.context end as context, j.parent_id, j.group_name,
+    f.fingerprint::text, f.failed_at
 from (
     select job_id, state, null::text as waiting_on, result, error, settled_at, generation, revision,
         failures, crashes, merged_into, null::timestamptz as due_at
@@ -55,7 +56,9 @@ from (
     from _live_run
 ) s
 -- Every job has this row; an outer join is left out of a query that does not need it.
-left join _job j on j.id = s.job_id;
+left join _job j on j.id = s.job_id
+left join _job_error f on f.job_id = s.job_id
+left join _past_run p on p.job_id = f.job_id and p.generation = f.past_generation;
 
 comment on view jobs is 'Every accepted job that has not been pruned.';
 comment on column jobs.task is 'A message has topic:TOPIC; its delivery has deliver:SUBSCRIPTION.';
@@ -64,9 +67,11 @@ comment on column jobs.waiting_on is
 'Starts with ready, running, stopping, not due, backoff, behind job N, paused, limit, held, unserved, unrouted or merged into job N. Null when settled.';
 comment on column jobs.args is 'Null for a role that only reads, as are result and context.';
 comment on column jobs.parent_id is 'The job whose handler submitted it; for a delivery or a report, its message or job.';
-comment on column jobs.error is 'Why it failed or was cancelled. Errors of earlier runs are in runs.';
+comment on column jobs.error is 'Why it failed or was cancelled; while it is pending, why its latest run failed.';
+comment on column jobs.fingerprint is 'Its cause in the view errors, while it is failing or failed.';
+comment on column jobs.failed_at is 'When it last failed, while it has a fingerprint.';
 comment on column jobs.wake is 'The tag of a scheduled wake; null for a requested job.';
-comment on column jobs.generation is 'That of its latest run; 0 if it never ran.';
+comment on column jobs.generation is 'That of its latest run; 0 if it never ran. It can skip a number, so count runs in runs.';
 comment on column jobs.revision is 'Rises with every change.';
 comment on column jobs.failures is 'Attempts used since it was accepted or retried.';
 comment on column jobs.crashes is 'Runs lost with their incarnation. They cost no attempt.';

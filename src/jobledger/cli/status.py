@@ -46,7 +46,7 @@ def _print_status(status: "jobledger.admin.Status") -> None:
         queues.append(queue._asdict() | {"name": name, "lag": lag})
     click.echo(f"{as_text(status.now)} UTC")
     print_heading("Queues")
-    print_table(queues, "name pending ready running scheduled waiting held done failed lag")
+    print_table(queues, "name pending ready running scheduled backoff waiting held done failed lag")
     print_heading("Relays and agents")
     print_table((row._asdict() for row in status.incarnations), "id kind status host pid runs")
     print_heading("Faults")

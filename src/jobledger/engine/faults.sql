@@ -15,28 +15,31 @@ create function _call_text(function_name text, argument text) returns text langu
     select format('select %I.%s(%s);', current_schema(), function_name, argument)
 $$;
 
-create function _cancel_text(why text, task text) returns text language sql stable as $$
-    select format('select count(%1$I.cancel(id, %2$L)) from %1$I.jobs where state = ''pending'' and task = %3$s',
-        current_schema(), why, _quote_pastable(task))
-$$;
-
--- A fault that the public function `action` mends, when it is given `subject`.
+-- A fault that the public function `action` mends, when it is given `subject`. The remedy also names
+-- what the operator saw, so that it does nothing once that has changed.
 create function _repairable_fault(
     kind text, job_id bigint, key text, since timestamptz, detail text, action text, subject text
 ) returns _fault language sql stable as $$
     select kind, job_id, key, since, detail,
         case when action = 'declare_dead' then '/* Once its process is gone: */ ' else '' end
-            || _call_text(action, case when action = 'retry' then subject else _quote_pastable(subject) end),
+            || _call_text(action, concat_ws(', ',
+                case when action = 'retry' then subject else _quote_pastable(subject) end,
+                case when action = 'release_key' then 'job_id => ' || job_id end,
+                case when action in ('retry', 'release_key') then (
+                    select 'revision => ' || s.revision from _job_state s where s.job_id = $2 limit 1) end,
+                case when kind = 'unrecovered_runs' then (
+                    select format('renewed_at => %L', to_json(i.renewed_at) #>> '{}')
+                    from _incarnation i where i.id = subject::uuid) end)),
         action, subject
 $$;
 
-create function _unserved_fault(
-    kind text, job_id bigint, task text, queue text, since timestamptz, preceding_sql text default ''
-) returns _fault language sql stable as $$
+-- The jobs have come to no harm, so the remedy changes nothing.
+create function _unserved_fault(kind text, job_id bigint, task text, queue text, since timestamptz)
+returns _fault language sql stable as $$
     select kind, job_id, null, since,
         format('Nothing alive takes %s from queue %s. Start a relay or agent that does.', task, queue),
-        format('/* Only to give the jobs up: */ %s%s and queue = %s;',
-            preceding_sql, _cancel_text('unserved', task), _quote_pastable(queue)),
+        format('/* Run: jobledger relay MODULE:LEDGER. To see what is alive: */ '
+            'select kind, host, pid, queues, tasks from %I.incarnations where status = ''alive'';', current_schema()),
         null, task
 $$;
 

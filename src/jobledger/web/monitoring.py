@@ -11,7 +11,7 @@ from jobledger.admin import Admin
 from jobledger.errors import InvalidRequest, LedgerError
 from jobledger.web.tokens import Tokens, bearer_of
 
-STAGES = ("ready", "running", "scheduled", "waiting", "held")
+STAGES = ("ready", "running", "scheduled", "backoff", "waiting", "held")
 FILTERS = ("host", "queue", "task")
 
 

@@ -125,15 +125,15 @@ begin
         where e.ctid = c.outbox_row and c.bytes_so_far - e.size < max_bytes
         returning c.bytes_so_far, c.sequence, c.lane, c.concurrency, e.job_id, e.rank,
             e.generation + 1 as generation, e.revision + 1 as revision, e.failures, e.crashes, e.deaths,
-            e.interruptions, e.task, e.queue, e.key, e.on_busy, e.batch_id
+            e.interruptions, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.due_at
     ), started as (
         insert into _live_run (
             job_id, generation, revision, failures, crashes, deaths, interruptions, incarnation,
             sequence, seq, started_at, agent, delivery, resource, recovery, external, limited, task,
-            queue, key, on_busy, batch_id)
+            queue, key, on_busy, batch_id, due_at)
         select job_id, generation, revision, failures, crashes, deaths, interruptions, claimer,
             sequence, opened.seq, claimed_at, opened.agent, opened.delivery, opened.resource,
-            opened.recovery, is_agent, concurrency is not null, task, queue, key, on_busy, batch_id
+            opened.recovery, is_agent, concurrency is not null, task, queue, key, on_busy, batch_id, due_at
         from taken
     ), metered as (
         -- Dated a little late, since handlers start a little after their claim.

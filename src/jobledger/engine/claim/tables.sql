@@ -33,6 +33,8 @@ create table _live_run (
     batch_id bigint,
     -- Why it has been asked to stop: cancel or timeout.
     stop text,
+    -- When the job fell due for this run.
+    due_at timestamptz,
     host json
 ) with (@busy);
 create index _live_run_limited on _live_run (task) where limited;

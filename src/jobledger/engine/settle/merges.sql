@@ -86,7 +86,7 @@ begin
         delete from _outbox e using chain where e.ctid = chain.outbox_row
         returning row(
             e.job_id, 0, e.task, e.queue, e.key, e.on_busy, e.batch_id, 0, 0, 0, 0, null, null,
-            chain.target, chain.result, chain.error, null)::_moved_job as job
+            chain.target, chain.result, chain.error, null, null)::_moved_job as job
     )
     select array_agg(job) into merged from gone;
     delete from _key_reservation where ctid = any(array(

@@ -9,13 +9,31 @@ begin
     end if;
 end $$;
 
--- A row in the audit for each job, or one for the subject if `job_ids` is null.
-create function _add_to_audit(action text, job_ids bigint[], subject text, who text, why text)
-returns void language plpgsql as $$
+-- A row in the audit for each job, or one for the subject if `job_ids` is null. The calls that give
+-- the same `bulk` share one row.
+create function _add_to_audit(
+    action text, job_ids bigint[], subject text, who text, why text, bulk text default null, old_values json default null
+) returns void language plpgsql as $$
+declare
+    entry bigint;
 begin
-    insert into _audit (at, action, job_id, subject, who, why)
-    select (select _now()), action, id, subject, _who(who), why
-    from unnest(coalesce(job_ids, '{null}')) id;
+    if bulk is null then
+        insert into _audit (at, action, job_id, subject, who, why, old_values)
+        select (select _now()), action, id, subject, _who(who), why, old_values
+        from unnest(coalesce(job_ids, '{null}')) id;
+    elsif job_ids is distinct from '{}' then
+        -- To wait for this row while holding jobs could deadlock.
+        select id into entry from _audit where bulk_name = bulk limit 1 for update skip locked;
+        if not found then
+            insert into _audit (at, action, subject, who, why, bulk_name, job_count)
+            values (_now(), action, subject, _who(who), why, bulk, 0) returning id into entry;
+        end if;
+        with added as (
+            insert into _repaired_job (audit_id, job_id) select entry, unnest(job_ids) on conflict do nothing
+            returning job_id
+        )
+        update _audit set job_count = job_count + (select count(*) from added) where id = entry;
+    end if;
 end $$;
 
 -- For a repair of something other than a job.
@@ -77,8 +95,9 @@ begin
 end $$;
 
 -- Cancels, retries or fails the jobs, and records each change in the audit.
-create function _repair_jobs(command text, job_ids bigint[], who text, why text)
-returns table (job_id bigint, answer text) language plpgsql @entry as $$
+create function _repair_jobs(
+    command text, job_ids bigint[], who text, why text, subject text default null, bulk text default null
+) returns table (job_id bigint, answer text) language plpgsql @entry as $$
 declare
     answered bigint[];
     answers text[];
@@ -92,7 +111,7 @@ begin
     select array_agg(c.job_id), array_agg(c.answer), array_agg(c.job_id) filter (where c.changed)
     into answered, answers, changed_ids
     from _command_jobs(command, array(select distinct unnest(job_ids) order by 1), why) c;
-    perform _add_to_audit(command, coalesce(changed_ids, '{}'), null, who, why), _announce_repair();
+    perform _add_to_audit(command, coalesce(changed_ids, '{}'), subject, who, why, bulk), _announce_repair();
     return query select * from unnest(answered, answers);
 end $$;
 
@@ -106,23 +125,4 @@ begin
     return job_answer;
 end $$;
 
-create function cancel(job_id bigint, why text default null, who text default null) returns text
-language plpgsql @entry as $$
-begin
-    return _repair_job('cancel', job_id, who, why);
-end $$;
-
-comment on function cancel is
-'Cancels a job. Answers cancelled, stopping (its run has been asked to stop) or already_settled.';
-
-create function retry(job_id bigint, why text default null, who text default null) returns text
-language plpgsql @entry as $$
-begin
-    return _repair_job('retry', job_id, who, why);
-end $$;
-
-comment on function retry is
-'Runs a failed, cancelled or held job again, or one in backoff now, with fresh attempts. Answers retried, already_pending or already_settled (it is done).';
-
-grant execute on function cancel to follow, repair;
-grant execute on function retry, _repair_jobs to repair;
+grant execute on function _repair_jobs to repair;

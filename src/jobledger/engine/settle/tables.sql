@@ -52,6 +52,15 @@ create table _audit (
     who text not null,
     why text,
     -- The role that had logged in. The caller chooses `who`, but not this.
-    role text default session_user
+    role text default session_user,
+    -- For a repair of many jobs: what names it while its parts commit, and how many it has changed.
+    bulk_name text,
+    job_count bigint,
+    old_values json
 );
 create index _audit_by_job on _audit (job_id);
+create index _audit_by_bulk on _audit (bulk_name) where bulk_name is not null;
+
+-- The jobs that each repair of many jobs changed.
+create table _repaired_job (audit_id bigint, job_id bigint, primary key (audit_id, job_id)) @on(pruned_with_job);
+create index _repaired_job_by_job on _repaired_job (job_id);

@@ -19,7 +19,7 @@ create type _decision as (
 create type _moved_job as (
     job_id bigint, generation bigint, task text, queue text, key text, on_busy text, batch_id bigint,
     failures integer, crashes integer, deaths integer, interruptions integer, sequence bigint,
-    started_at timestamptz, merged_into bigint, result text, error text, min_wait float8
+    started_at timestamptz, merged_into bigint, result text, error text, min_wait float8, due_at timestamptz
 );
 
 -- Takes the jobs out of `d.source`. A row that has changed, or that someone has locked, stays.
@@ -48,7 +48,7 @@ begin
             returning row(
                 s.job_id, s.generation, s.task, s.queue, s.key, s.on_busy, s.batch_id, s.failures,
                 s.crashes, s.deaths, s.interruptions, s.sequence, s.started_at, null,
-                nullif(i.result, ''), nullif(i.error, ''), i.min_wait)::_moved_job as job
+                nullif(i.result, ''), nullif(i.error, ''), i.min_wait, s.due_at)::_moved_job as job
         )
         select array_agg(job) into taken from gone;
         if d.stop is not null then
@@ -75,7 +75,7 @@ begin
             returning row(
                 e.job_id, e.generation, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.failures,
                 e.crashes, e.deaths, e.interruptions, null, null, coalesce(i.merge_target, e.merged_into),
-                null, nullif(i.error, ''), null)::_moved_job as job
+                null, nullif(i.error, ''), null, null)::_moved_job as job
         )
         select array_agg(job) into taken from gone;
     else
@@ -88,7 +88,7 @@ begin
             where o.ctid = unchanged.ctid
             returning o.*, row(
                 o.job_id, o.generation, j.task, j.queue, _turn_key(j.kind, j.key), null, j.batch_id,
-                0, 0, 0, 0, null, null, null, null, null, null)::_moved_job as job
+                0, 0, 0, 0, null, null, null, null, null, null, null)::_moved_job as job
         ), remembered as (
             insert into _past_run (
                 job_id, generation, ended_at, incarnation, sequence, seq, started_at, agent,
@@ -165,6 +165,7 @@ begin
             select o.ctid from unnest(jobs) m, lateral (
                 select ctid from _key_owner where key = m.key and job_id = m.job_id offset 0) o));
     end if;
+    perform @each(jobs_moved)(d, jobs, ended);
     return lanes;
 end $$;
 
@@ -185,6 +186,7 @@ begin
         case when d.state <> 'done' then nullif(concat_ws(e'\n', d.reason, error), '') end,
         d.state, merged_into, result::json
     from unnest(jobs), lateral (select case when sequence is not null then d end as run) r;
+    perform @each(jobs_moved)(d, jobs, ended);
     perform @each(jobs_ended)(jobs, d.state, ended);
 end $$;
 
@@ -250,11 +252,11 @@ begin
     elsif d.run_error is not null then
         results := null;
         -- A run that knew of its timeout has added where it was.
-        select string_agg(
-            case when d.run_error <> '' and starts_with(error, d.run_error) then error else d.run_error end,
-            e'\x1e' order by place)
-        into errors
-        from rows from (unnest(job_ids), string_to_table(errors, e'\x1e')) with ordinality as i (id, error, place);
+        errors := (
+            select string_agg(
+                case when d.run_error <> '' and starts_with(error, d.run_error) then error else d.run_error end,
+                e'\x1e' order by place)
+            from rows from (unnest(job_ids), string_to_table(errors, e'\x1e')) with ordinality as i (id, error, place));
     end if;
 
     jobs := _take_jobs(d, job_ids, sequences, results, errors, min_waits, merge_targets, wait_for_locks);

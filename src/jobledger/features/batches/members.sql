@@ -66,13 +66,14 @@ begin
         if found then
             update _batch set cancelled_at = _now() where id = b.id and cancelled_at is null and finished_at is null;
             if found then
-                perform _record_repair('cancel_batch', batch_name, who, why);
+                perform _add_to_audit('cancel_batch', null, batch_name, who, why, 'batch ' || b.id);
             end if;
         end if;
     end if;
     members := _page_members(b.id, after);
     last_id := members[cardinality(members)];
-    select count(*) into stopped from _repair_jobs('cancel', members, who, why) where answer <> 'already_settled';
+    select count(*) into stopped from _repair_jobs('cancel', members, who, why, batch_name, 'batch ' || b.id)
+    where answer <> 'already_settled';
 end $$;
 
 create function cancel_batch(name text, why text default null, who text default null) returns bigint

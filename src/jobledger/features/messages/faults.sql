@@ -31,9 +31,7 @@ begin
     where j.kind = 'delivery';
 
     return query
-    select f.* from _unserved_job u, _unserved_fault(
-        'unserved_subscription', u.job_id, u.task, u.queue, u.due_at,
-        _call_text('unsubscribe', _quote_pastable(substr(u.task, 9))) || ' ') f
+    select f.* from _unserved_job u, _unserved_fault('unserved_subscription', u.job_id, u.task, u.queue, u.due_at) f
     where u.kind = 'delivery';
 
     return query
@@ -45,7 +43,9 @@ begin
     select 'unrouted_message', job_id, null::text, due_at,
         format('No subscription matches topic %s. Its messages are kept until one does.', substr(task, 7))
             collate "default",
-        ('/* Only to give the messages up: */ ' || _cancel_text('unrouted', task) || ';') collate "default",
+        format('/* Subscribe to the topic, and start a relay. To count its messages: */ '
+            'select count(*) from %I.jobs where state = ''pending'' and task = %s;',
+            current_schema(), _quote_pastable(task)) collate "default",
         null::text, substr(task, 7) collate "default"
     from _unrouted_topic;
 end $$;

@@ -64,6 +64,25 @@ begin
     end if;
 end $$;
 
+-- Deletes a step and those that were recorded after it, and returns their results by name.
+create function _forget_steps(job bigint, step text) returns json language plpgsql @on(forget_steps) as $$
+declare
+    forgotten json;
+begin
+    with gone as (
+        delete from _checkpoint
+        where job_id = job and recorded_at >= (select recorded_at from _checkpoint where job_id = job and name = step)
+        returning name, result, recorded_at
+    )
+    select json_object_agg(name, result order by recorded_at) into forgotten from gone;
+    if forgotten is null then
+        perform _raise_invalid(format('job %s has recorded no step %L; it has %s', job, step, coalesce((
+            select string_agg(quote_literal(name), ', ')
+            from (select name from _checkpoint where job_id = job order by recorded_at limit 20) s), 'none')));
+    end if;
+    return forgotten;
+end $$;
+
 create view steps as
 select job_id, name, generation, recorded_at, case when _shows_payloads() then result end as result
 from (table _checkpoint) read_only;
