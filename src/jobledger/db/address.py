@@ -57,7 +57,7 @@ class Address:
             source = embedded.connect_url(self.embedded)
         self.settings: dict[str, Any] = _DEFAULTS
         self._adopt(_settings(source))
-        self.engine: Any = source if hasattr(source, "pool") else None
+        self.engine: Any = source if hasattr(source, "pool") or callable(source) else None
         # Whether a statement has gone unanswered, and so may have left its backend behind.
         self.has_timed_out = False
         # The shortest time that any statement has taken, in seconds.
@@ -130,6 +130,8 @@ class Address:
 def _settings(source: Any) -> dict[str, Any]:
     if isinstance(source, dict):
         return source
+    if callable(source):
+        return dict(source())
     if isinstance(source, str):
         return from_text(source)
     if hasattr(source, "translate_connect_args"):
@@ -140,6 +142,10 @@ def _settings(source: Any) -> dict[str, Any]:
 
 
 def _ask(engine: Any) -> Future[dict[str, str]]:
+    if callable(engine):  # Django's settings.
+        answer = Future[dict[str, str]]()
+        answer.set_result(engine())
+        return answer
     from jobledger.db.engine_settings import ask_engine  # Imports SQLAlchemy.
 
     return ask_engine(engine)

@@ -49,6 +49,8 @@ class Database:
         self.engine = _engine_in(source)
         # An engine that `run.db` follows even though the sessionmaker is bound to another.
         self.own_engine: Any = None
+        # That of runs' transactions, where no engine says.
+        self.isolation_level = "READ COMMITTED"
         self.ledger_id = ""
         self.identity = Identity("", "", False)
         # Whether a pooler such as PgBouncer stands in between.

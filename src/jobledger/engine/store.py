@@ -5,8 +5,8 @@ import json
 import os
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -74,6 +74,25 @@ class RunningHandler(Protocol):
     def transaction(self, is_async: bool) -> HandlerTransaction: ...
 
 
+class Host(Protocol):
+    """A framework that keeps each thread's transaction itself, as Django does."""
+
+    def transaction(self) -> Any:
+        """The `tx` for a write that is given none. UNSET leaves that to the usual rule."""
+
+    def needs_thread(self) -> bool:
+        """Whether async code must make its writes through `call`."""
+
+    async def call(self, function: Callable[[], T]) -> T:
+        """Call it on the thread that has the caller's transaction."""
+
+    async def enclose(self, called: Awaitable[T]) -> T:
+        """Await an async handler or step."""
+
+    def join_test(self, undo: ExitStack) -> Any:
+        """The test's open transaction, if any. Handlers work in it until `undo` closes."""
+
+
 running: ContextVar[RunningHandler | None] = ContextVar("jobledger_run", default=None)
 
 # The process's ID, in the context of a relay that has its process to itself, and of its lifespans.
@@ -93,7 +112,13 @@ def owning_process() -> Iterator[None]:
         _owners.pop()
 
 
+def is_stray() -> bool:
+    """Whether this is such a thread or fork."""
+    return bool(_owners) and _owner.get() != os.getpid() and running.get() is None
+
+
 class Store:
+    host: Host | None = None
     # So that a child process can find the store that its imports built.
     every: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -111,6 +136,11 @@ class Store:
 
     def on(self, source: Source, sessionmaker: Any = None) -> "Store":
         """The same declarations on another database."""
+        if self.host:
+            raise InvalidRequest(
+                "Django's ledger is on the default database, whose transactions it joins; for "
+                "another database, make a Ledger of your own and pass tx="
+            )
         origin, key = self.origin, (source, sessionmaker)
         if key not in origin.others:
             database = origin.database.on(source, sessionmaker)
@@ -158,6 +188,8 @@ class Store:
 
         The operation is told whether the transaction is someone else's.
         """
+        if tx is UNSET and self.host:
+            tx = self.host.transaction()
         if tx is UNSET:
             if handler := self._running_handler():
                 if loop := handler.loop_from_thread():
@@ -172,6 +204,8 @@ class Store:
 
     async def awrite(self, operation: Callable[[bool], Operation[T]], tx: Any) -> T:
         if tx is UNSET:
+            if self.host and self.host.needs_thread():
+                return await self.host.call(lambda: self.write(operation, UNSET))
             if handler := self._running_handler():
                 transaction = handler.transaction(is_async=True)
                 async with transaction.turn:
@@ -190,7 +224,7 @@ class Store:
             if handler is not None:
                 cause = "the handler belongs to another Ledger, and cannot commit with this one"
             raise InvalidRequest(f"{cause}: pass tx=your_session, or tx=None to commit at once")
-        if _owners and _owner.get() != os.getpid():
+        if is_stray():
             raise InvalidRequest(
                 "this thread or process is in no run, so its submit would commit at once, and "
                 "again if a handler is retried. Submit from the handler itself, or through "

@@ -72,7 +72,9 @@ async def aexecute(execution: Execution) -> BaseException | None:
                     await middleware.enter_bridged(execution, entered)
                 else:
                     middleware.enter(execution, entered)
-            value = await execution.spec.function(**execution.arguments())
+            called = execution.spec.function(**execution.arguments())
+            host = execution.context.store.host
+            value = await (host.enclose(called) if host else called)
         finally:
             execution.interrupt = None
         _record_result(execution, value)

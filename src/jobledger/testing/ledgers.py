@@ -3,10 +3,11 @@
 import uuid
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from functools import partial
 from typing import Any
 
 from jobledger.db.address import Source
-from jobledger.db.greenlets import in_greenlet
+from jobledger.db.greenlets import in_greenlet, wait_on_loop
 from jobledger.db.migrate import drop_schema
 from jobledger.db.runs.sessions import Sessions
 from jobledger.errors import InvalidRequest
@@ -50,19 +51,26 @@ async def ainside(ledger: Ledger, tx: Any) -> AsyncIterator[None]:
 def use_transaction(ledger: Ledger, tx: Any, can_await: bool) -> Iterator[TestTransaction | None]:
     """For the block, the ledger works in `tx`, or in the transaction of an enclosing `inside`."""
     database = ledger._database
-    transaction = database.override if isinstance(database.override, TestTransaction) else None
-    if transaction is not None:
-        if tx is not None and tx is not transaction.tx:
-            raise InvalidRequest("the ledger is inside another transaction; leave that block first")
-        tx = transaction.tx
-    if tx is None:
-        yield None
-        return
-    if is_async(tx) and not can_await:
-        raise InvalidRequest(
-            f"tx is an async {type(tx).__name__}; use the async twin, such as adrain()"
-        )
+    override, host = database.override, ledger._store.host
+    transaction = override if isinstance(override, TestTransaction) else None
     with ExitStack() as undo:
+        if transaction is not None:
+            if tx is not None and tx is not transaction.tx:
+                raise InvalidRequest(
+                    "the ledger is inside another transaction; leave that block first"
+                )
+            tx = transaction.tx
+        elif host is not None:
+            join = partial(host.join_test, undo)
+            hosts_own = wait_on_loop(host.call(join)) if can_await else join()
+            tx = hosts_own if tx is None else tx
+        if tx is None:
+            yield None
+            return
+        if is_async(tx) and not can_await:
+            raise InvalidRequest(
+                f"tx is an async {type(tx).__name__}; use the async twin, such as adrain()"
+            )
         if transaction is None:
             # Commit these first: the ledger would not declare them again after a rollback.
             database.run(ledger._store.declare_bounds())
@@ -70,6 +78,6 @@ def use_transaction(ledger: Ledger, tx: Any, can_await: bool) -> Iterator[TestTr
             database.override = transaction = TestTransaction(
                 tx, database.sql_schema, sessions, undo
             )
-            undo.callback(setattr, database, "override", None)
+            undo.callback(setattr, database, "override", override)
         with transaction.synchronize_session():
             yield transaction

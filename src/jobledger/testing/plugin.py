@@ -1,6 +1,7 @@
 """The pytest plugin. It does nothing, and imports nothing, until a test asks for a fixture."""
 
 import pkgutil
+import sys
 import tomllib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -30,6 +31,8 @@ def jobledger_app(pytestconfig: pytest.Config) -> "Ledger":
     from jobledger.ledger import Ledger
 
     target = pytestconfig.getini("jobledger_app") or _app_in_pyproject(pytestconfig)
+    if not target and "jobledger.django.apps" in sys.modules:
+        target = "jobledger.django:ledger"
     ledger = pkgutil.resolve_name(target) if target else None
     if not isinstance(ledger, Ledger):
         pytest.fail(
@@ -50,9 +53,14 @@ def _app_in_pyproject(config: pytest.Config) -> str:
 
 
 @pytest.fixture
-def jobledger_ledger(jobledger_app: "Ledger", jobledger_url: str) -> Iterator["Ledger"]:
+def jobledger_ledger(jobledger_app: "Ledger", request: pytest.FixtureRequest) -> Iterator["Ledger"]:
     """The application's Ledger, on an empty schema that is dropped after the test."""
     from jobledger.testing.ledgers import temporary_ledger
 
-    with temporary_ledger(jobledger_app, jobledger_url) as ledger:
+    if jobledger_app._store.host:
+        # It is in Django's test database, which pytest-django rolls back or flushes.
+        request.getfixturevalue("db")
+        yield jobledger_app
+        return
+    with temporary_ledger(jobledger_app, request.getfixturevalue("jobledger_url")) as ledger:
         yield ledger

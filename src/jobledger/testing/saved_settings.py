@@ -32,6 +32,9 @@ class SavedSettings:
         event.listen(connection, "before_cursor_execute", self._save)
 
     def _save(self, _: Any, __: Any, statement: str, parameters: Any, *___: Any) -> None:
+        self.save_before(statement, parameters)
+
+    def save_before(self, statement: str, parameters: Any) -> None:
         if _CHANGES_SETTING.search(statement):
             names = ["role", *_CUSTOM_NAME.findall(f"{statement} {parameters}")]
             for name, value in self._execute(Query(_READ, (json.dumps(names),))):

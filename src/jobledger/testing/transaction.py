@@ -112,7 +112,11 @@ class _RunSavepoint(SessionTransaction):
         if self._savepoint is not None:
             self._savepoint.commit()
 
-    def close(self) -> bool:
+    def _inspect(self, query: Any, params: Any) -> None:
+        check_statement(query)
+        self._settings.save_before(str(query), params)
+
+    def _close(self) -> bool:
         self._is_current = lambda: False
         self._settings.close()
         self.session.close()

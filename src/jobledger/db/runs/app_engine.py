@@ -47,7 +47,7 @@ from (
 def engine_options(source: Engine | None) -> dict[str, Any]:
     """For `create_engine`."""
     if source is None:
-        return {"isolation_level": "READ COMMITTED"}
+        return {}
     options = dict(source.get_execution_options())
     level = options.pop("isolation_level", None) or _isolation_level(source)
     return {

@@ -107,6 +107,7 @@ class RunConnections:
             "pool_use_lifo": True,
             # Errors are stored and logged, and parameters may be secret.
             "hide_parameters": True,
+            "isolation_level": self._database.isolation_level,
             **engine_options(source),
         }
         url = "postgresql+psycopg://"

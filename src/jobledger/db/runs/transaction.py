@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import psycopg
 from psycopg.pq import TransactionStatus
@@ -22,6 +22,7 @@ from jobledger.db.greenlets import wait_on_loop
 from jobledger.db.operation import Operation, Query, Rows, drive
 from jobledger.db.release import Schema
 from jobledger.db.runs.driver import refuse_commit
+from jobledger.db.runs.lent_connection import LentConnection
 from jobledger.db.runs.pipeline import send_together
 from jobledger.db.runs.sessions import RunSession, Sessions
 from jobledger.errors import DatabaseUnavailable, Fail, LedgerError, RunReplaced
@@ -42,8 +43,21 @@ _BEGIN, _COMMIT = Query("begin isolation level read committed"), Query("COMMIT")
 _ROLL_BACK = "rollback; select pg_advisory_unlock_all(); discard sequences"
 
 
+class Borrower(Protocol):
+    """Another library that works in a run's transaction, through `lend`."""
+
+    def before_commit(self) -> None:
+        """Raises to refuse the commit."""
+
+    def after_commit(self) -> None:
+        """Called once the connection has been given back."""
+
+
 class SessionTransaction:
     """A handler's session, and the one commit that the ledger makes of what it wrote."""
+
+    borrower: Borrower | None = None
+    _lent: Sequence[LentConnection] = ()
 
     def __init__(
         self,
@@ -77,6 +91,29 @@ class SessionTransaction:
             adapters.run(first, connection, self._schema)
         return connection
 
+    def lend(
+        self, loop: asyncio.AbstractEventLoop | None, context: Any, cursor_class: type
+    ) -> LentConnection:
+        """Its connection with other adapters and cursors, until it commits or closes."""
+        driver = self.connection().connection.driver_connection
+        lent = LentConnection(driver, self._inspect, loop, context, cursor_class)
+        self._lent = [*self._lent, lent]
+        return lent
+
+    def _take_back(self) -> None:
+        lent, self._lent = self._lent, ()
+        for each in lent:
+            each.take_back()
+
+    def _inspect(self, query: Any, params: Any) -> None:
+        """Look at a borrower's statement before it is sent."""
+        raise NotImplementedError
+
+    def _check_commit(self) -> None:
+        if self.borrower:
+            self._take_back()
+            self.borrower.before_commit()
+
     def _connect(self) -> Connection:
         raise NotImplementedError
 
@@ -104,6 +141,7 @@ class SessionTransaction:
 
     def commit(self, fence: Operation[object]) -> None:
         """Commit, unless `fence` raises. Raises DatabaseUnavailable if the connection is lost."""
+        self._check_commit()
         try:
             # Raises if the handler swallowed an error that undid its writes.
             self.session.connection()
@@ -122,6 +160,14 @@ class SessionTransaction:
 
     def close(self) -> bool:
         """Roll back what is not committed. Returns whether an outage had cost it its connection."""
+        borrower, self.borrower = self.borrower, None
+        self._take_back()
+        lost = self._close()
+        if borrower and self._is_committed:
+            borrower.after_commit()
+        return lost
+
+    def _close(self) -> bool:
         raise NotImplementedError
 
     async def acommit(self, fence: Operation[object]) -> None:
@@ -201,13 +247,16 @@ class RunTransaction(SessionTransaction):
             )
         return DatabaseUnavailable("the run's connection was lost")
 
-    def commit(self, fence: Operation[object]) -> None:
+    def _inspect(self, query: Any, params: Any) -> None:
+        self._driver.inspect(query, params)
+
+    def _check_commit(self) -> None:
+        super()._check_commit()
         if self._driver and self._driver.pgconn.transaction_status == TransactionStatus.INERROR:
             raise LedgerError(
                 "the handler went on after a SQL error on run.db, which undid its writes; "
                 "put a statement that may fail inside `with run.db.begin_nested():`"
             )
-        super().commit(fence)
 
     def _commit_behind(self, fence: Operation[object]) -> None:
         connection = self._connect()
@@ -235,7 +284,7 @@ class RunTransaction(SessionTransaction):
             self._wait(driver.leave_autocommit())
         return [list(from_json(answer).values())]
 
-    def close(self) -> bool:
+    def _close(self) -> bool:
         connection, driver, self._connection = self._connection, self._driver, None
         self._is_current = lambda: False
         if connection is None:

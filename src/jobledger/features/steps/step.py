@@ -93,6 +93,8 @@ class Step(Scope):
                 result = await execution.context.arun(self._known.read(self._name))
             if result is None:
                 value = self._function(*args, **kwargs)
+                if (host := execution.context.store.host) and inspect.isawaitable(value):
+                    value = host.enclose(value)
                 result = self._codec.encode(await value if inspect.isawaitable(value) else value)
                 with execution.shielded():
                     if self.opened:

@@ -168,7 +168,7 @@ class Worker:
             database.schema = settings["schema"]
             engine = database.source
             database.configure(settings["settings"])
-            if settings["has_engine"] and hasattr(engine, "pool"):
+            if settings["has_engine"] and (hasattr(engine, "pool") or callable(engine)):
                 database.address.engine = engine  # It knows the password, once that has changed.
             database.ledger_id, database.pooled = settings["ledger_id"], settings["pooled"]
             database.identity = Identity(*settings["identity"])

@@ -1,0 +1,1 @@
+"""Django tells an app of `migrate` only if it has this module."""

@@ -1,0 +1,2 @@
+# It has its own settings, and so its own process.
+collect_ignore = ["project"]

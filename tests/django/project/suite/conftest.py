@@ -1,0 +1,52 @@
+"""Tests that run inside the project, under pytest-django. test_project.py starts them."""
+
+import itertools
+
+import pytest
+from django.db import connection, connections
+
+from jobledger.django import ledger
+from tests.django.project.notes.models import Note
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def commits(django_db_setup, django_db_blocker):
+    """Real commits, without the time that `transactional_db` takes to flush."""
+    with django_db_blocker.unblock():
+        yield
+        Note.objects.all().delete()
+        for job in ledger.admin.jobs(state="pending"):
+            ledger.job(job.id).cancel()
+        connections.close_all()
+
+
+@pytest.fixture(params=["commits", "db"])
+def either(request):
+    """Real commits, and then the test's transaction: handlers must behave alike in both."""
+    request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def task():
+    def task(function=None, **options):
+        declare = ledger.task(name=f"task{next(_numbers)}", **{"max_attempts": 1} | options)
+        return declare(function) if function else declare
+
+    return task
+
+
+@pytest.fixture
+def notes():
+    return lambda: sorted(Note.objects.values_list("text", flat=True))
+
+
+@pytest.fixture
+def sql():
+    def sql(statement, *params):
+        with connection.cursor() as cursor:
+            cursor.execute(statement, params or None)
+            return cursor.fetchall() if cursor.description else None
+
+    return sql
