@@ -8,7 +8,8 @@ from selenium.webdriver import Keys
 
 from jobledger import Fail, Ledger, current_run
 from tests.waiting import wait_until
-from tests.web.serving import PREFIX, TOKEN, mounted
+from tests.web.serving import PREFIX, TOKEN, mounted, serving
+from tests.web.tls_proxy import tls_proxy
 
 HOSTILE = "\"'></title></pre><img src=x onerror=window.hit=1><script>window.hit=1</script>{{7*7}}&"
 
@@ -190,3 +191,19 @@ def test_a_page_refreshes_itself_and_says_when_it_cannot(chromium, postgres_url,
         wait_until(lambda: browser.texts("#pending") == ["1"])
         assert browser.texts("#stale:not([hidden])") == []
     wait_until(lambda: browser.texts("#stale:not([hidden])"))
+
+
+def test_a_repair_under_a_prefix_behind_a_tls_proxy(chromium, ledger, postgres_url, tmp_path):
+    job = ledger.ref("proxied").submit()
+    where = "--url", postgres_url, "--schema", ledger.schema, "--prefix", "/behind"
+    # The proxy's certificate is made for this test.
+    chromium.execute_cdp_cmd("Security.setIgnoreCertificateErrors", {"ignore": True})
+    with serving(tmp_path, *where) as server, tls_proxy(server.port) as port:
+        browser = Browser(chromium, f"https://127.0.0.1:{port}/behind")
+        browser.open(f"/jobs/{job.id}/")
+        browser.sign_in()
+        assert [(it["path"], it["secure"]) for it in chromium.get_cookies()] == [("/behind", True)]
+        browser.press("Cancel job")
+        assert chromium.current_url == f"{browser.base}/jobs/{job.id}"
+        chromium.get("about:blank")
+    assert job.snapshot().state == "cancelled"
