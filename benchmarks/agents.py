@@ -31,6 +31,8 @@ converse = ledger.external_task("converse")
 class Agent:
     """One connection. It writes HTTP by hand, to leave the processors to what is measured."""
 
+    token = TOKEN
+
     async def open(self, port: int, runs: int) -> None:
         self._reader, self._writer = await asyncio.open_connection("127.0.0.1", port)
         self._path, self.runs = "/api/incarnations", []
@@ -41,7 +43,8 @@ class Agent:
 
     async def post(self, path: str, body: dict) -> dict:
         text = json.dumps(body)
-        head = f"POST {self._path}{path} HTTP/1.1\r\nhost: bench\r\nauthorization: Bearer {TOKEN}"
+        head = f"POST {self._path}{path} HTTP/1.1\r\nhost: bench\r\n"
+        head += f"authorization: Bearer {self.token}"
         self._writer.write(f"{head}\r\ncontent-length: {len(text)}\r\n\r\n{text}".encode())
         reply = await self._reader.readuntil(b"\r\n\r\n")
         content = await self._reader.readexactly(int(reply.split(b"content-length:")[1].split()[0]))
@@ -133,11 +136,15 @@ async def events(port: int, pid: int, seconds: float) -> str:
     return f"{stored / took:,.0f} events/s in batches of {BATCH}, with IDs; {await watching}"
 
 
-def measure(jobs: int, scenario, *args: object) -> None:
+def measure(jobs: int, scenario, *args: object, held_to_task: bool = False) -> None:
     sql(f"drop schema if exists {SCHEMA} cascade")
     ledger.configure(os.environ["JOBLEDGER_URL"])
     ledger.migrate()
     ledger.submit_many(converse.request(n=n) for n in range(jobs))
+    Agent.token = TOKEN
+    if held_to_task:
+        print("  With a token that is held to the task:")
+        Agent.token = ledger.admin.create_token("agents", "agent", tasks="converse")
     serve = ["serve", "benchmarks.agents:ledger", "--port", 0]
     env = os.environ | {"JOBLEDGER_TOKEN": TOKEN}
     with stopping(python("jobledger", *serve, env=env, stdout=subprocess.PIPE)) as server:
@@ -151,6 +158,7 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     measure(SESSIONS, heartbeats, 10, BEAT_EVERY + 1)
     measure(SESSIONS, heartbeats, SESSIONS, SECONDS)
+    measure(SESSIONS, heartbeats, SESSIONS, SECONDS, held_to_task=True)
     measure(REPORTERS, events, SECONDS / 2)
 
 

@@ -90,6 +90,7 @@ def test_hostile_text_stays_text_on_every_page(browser, ledger, sql):
     done = echo.using(event_id=HOSTILE).submit(HOSTILE, False)
     failed = echo.using(key=HOSTILE).submit(HOSTILE + "\x1b\u202e", True)
     ledger.batch(HOSTILE).add([echo.request(HOSTILE, False)])
+    ledger.schedules.put(HOSTILE, echo.request(HOSTILE, False), cron="0 0 1 1 *")
     with ledger.relay():
         done.result(20)
         wait_until(lambda: failed.snapshot().state == "failed")

@@ -138,6 +138,20 @@ def test_a_revoked_token_loses_its_session_stream_and_claim(ledger, http, holder
     assert (http.get("/").status_code, token.page("/metrics").status_code) == (401, 401)
 
 
+def test_an_agent_keeps_its_lease_while_its_token_cannot_be_checked(ledger, connect, sql, tune):
+    tune(token_memory=0.01)
+    ledger.external_task("brief", lease=0.6).submit()
+    with TestClient(create_app(ledger, TOKEN)) as http, ThreadPoolExecutor() as pool:
+        agent = Agent(Holder(ledger, http, "agent"))
+        (run,) = agent.claim("brief", wait=20)
+        with connect() as operator:
+            operator.execute("lock table _token")
+            beating = pool.submit(wait_until, lambda: agent.beat(run) or operator.closed)
+            overdue = "select 1 from incarnations where id = %s and now() > expires_at + lease"
+            wait_until(lambda: sql(overdue, agent.id))
+        assert beating.result() is True and run.finish(result=1)["state"] == "done"
+
+
 def test_read_hides_payloads_although_the_server_is_the_owner(ledger, http, holder, drain):
     @ledger.task
     def leaky(value: str, fails: bool) -> str:

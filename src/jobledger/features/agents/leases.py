@@ -1,7 +1,9 @@
 """Agents' leases: renewed many to a statement, and expired only while this server is listening."""
 
 import asyncio
-from collections.abc import Collection
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from jobledger.core.decisions import Command
@@ -48,6 +50,8 @@ class Leases:
         # What `_expire_agents` last returned.
         self._listened: tuple[object, ...] = (None, None)
         self._renewing_since: float | None = None
+        # When each request whose token is being checked arrived, the oldest first.
+        self._admitting: OrderedDict[object, float] = OrderedDict()
 
     def close(self) -> None:
         self._renewing.close()
@@ -57,6 +61,19 @@ class Leases:
     def declared(self) -> list[float]:
         """The leases that a claim can bring."""
         return [spec.lease for spec in self._store.registry.external.values()] or [DEFAULT_LEASE]
+
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Encloses the check of an agent's token. One that is slow or cannot be made may keep a
+        heartbeat out, so the agent's silence is then not held against it."""
+        self._admitting[request := object()] = asyncio.get_running_loop().time()
+        try:
+            yield
+        except DatabaseUnavailable:
+            self._listened = (None, None)
+            raise
+        finally:
+            del self._admitting[request]
 
     async def beat(self, incarnation: str, held: Collection[int] | None) -> tuple[list[int], float]:
         """Renew and reconcile. Gives the runs to stop, and the lease."""
@@ -139,7 +156,8 @@ class Leases:
         tick, slack = min(shortest / 6, 0.5), min(shortest / 3, 2.0)
         now = asyncio.get_running_loop().time()
         listened, self._listened = self._listened, ()
-        if not listened or now - (self._renewing_since or now) > slack:
+        stuck_since = min(self._renewing_since or now, next(iter(self._admitting.values()), now))
+        if not listened or now - stuck_since > slack:
             listened = (None, None)
         query = call("_expire_agents", list(self._store.registry.external), tick + slack, *listened)
         (answer,) = await self._expiring.run(rows_of(query))

@@ -7,7 +7,7 @@ validate JSON strictly, and doubles the processor time of a heartbeat.
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import cache, partial
 from importlib.metadata import version
 from typing import Any, get_type_hints
@@ -38,6 +38,7 @@ log = logging.getLogger("jobledger.api")
 BODY_MARGIN = 1024 * 1024
 
 _NO_TOKEN = "the token is missing, wrong or revoked; send the header Authorization: Bearer TOKEN"
+_CHALLENGE = {"www-authenticate": "Bearer"}
 _ROUTES = [*routes.router.routes, *agent_routes.router.routes]
 _SCHEMAS: list[type[models.Model]] = [models.Event, models.Observation, models.Verdict]
 
@@ -107,17 +108,22 @@ class Api:
         types = get_type_hints(route.endpoint, include_extras=True)
         in_path = {name: TypeAdapter(types[name]) for name in route.param_convertors}
         accesses = accesses_of(route)
+        is_for_agents = accesses == ["agent"]
 
         async def handle(request: Request) -> Response:
             try:
-                if not (token := await self._tokens.find(bearer_of(request.headers))):
-                    return _problem(401, "unauthorized", _NO_TOKEN, {"www-authenticate": "Bearer"})
-                check_access(token, accesses)
-                server = await self._running_server()
-                if accesses == ["agent"]:
-                    server.check_serves_agents()
-                arguments = {name: _parse_path(request, name, in_path[name]) for name in in_path}
-                as_caller = await server.guard.admit(token, accesses, arguments)
+                running = self._server if is_for_agents else None
+                with running.leases.admitting() if running else nullcontext():
+                    if not (token := await self._tokens.find(bearer_of(request.headers))):
+                        return _problem(401, "unauthorized", _NO_TOKEN, _CHALLENGE)
+                    check_access(token, accesses)
+                    server = await self._running_server()
+                    if is_for_agents:
+                        server.check_serves_agents()
+                    arguments = {
+                        name: _parse_path(request, name, it) for name, it in in_path.items()
+                    }
+                    as_caller = await server.guard.admit(token, accesses, arguments)
                 if "body" in types:
                     arguments["body"] = _parse_body(types["body"], await self._read_body(request))
                 if "request" in types:
