@@ -69,6 +69,8 @@ submit('t', '{}'::jsonb)                                    submit
 publish('a', '1')                                           submit
 publish('a', 1)                                             submit
 bound_queue('q', 5)                                         submit
+send(1, 's')                                                signal
+send(1, 's', 1)                                             signal
 cancel(1)                                                   follow repair
 cancel_batch('b')                                           follow repair
 retry(1)                                                    repair
@@ -97,6 +99,9 @@ errors                                                      read repair !
 tasks                                                       read repair
 task_stats                                                  read repair
 repaired_jobs                                               read repair
+signals                                                     read repair !
+waits                                                       read repair
+awaited_jobs                                                read repair
 sessions                                                    read repair
 diagnostics                                                 read repair
 owners                                                      read repair
@@ -121,6 +126,7 @@ def fill(ledger):
     @ledger.task(on_failure="hold")
     def leaky(value: str, fails: bool = False) -> str:
         current_run().step("s", lambda: value)
+        ledger.job(current_run().job_id).send("s", value, tx=None)
         current_run().emit(value)
         if fails:
             raise Fail(value)

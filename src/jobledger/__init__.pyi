@@ -18,6 +18,8 @@ from .errors import ResultTimeout as ResultTimeout
 from .errors import Retry as Retry
 from .errors import RunReplaced as RunReplaced
 from .errors import SchemaError as SchemaError
+from .errors import Suspended as Suspended
+from .errors import WaitTimeout as WaitTimeout
 from .features.batches.batch import Batch as Batch
 from .features.batches.batch import BatchSnapshot as BatchSnapshot
 from .features.batches.batch import Member as Member

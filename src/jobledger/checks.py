@@ -1,6 +1,6 @@
 """Checks of arguments. They come first, since a SQL error would abort a caller's transaction."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 from uuid import UUID
 
@@ -70,6 +70,16 @@ def check_time(what: str, value: object) -> datetime | None:
     if value is None or (isinstance(value, datetime) and value.tzinfo):
         return value
     raise InvalidRequest(f"{what} must be a datetime with a time zone, not {value!r}")
+
+
+def check_moment(what: str, value: Any) -> str:
+    """Returns it as Postgres reads it."""
+    if not isinstance(value, datetime) or value.utcoffset() is None:
+        raise InvalidRequest(f"{what} must be a datetime with a time zone, not {value!r}")
+    if not 1000 <= value.year < 9000:
+        raise InvalidRequest(f"{what} must be between the years 1000 and 9000, not {value!r}")
+    # Python allows offsets that Postgres does not.
+    return value.astimezone(UTC).isoformat()
 
 
 def check_optional_text(what: str, value: object, most: int = MAX_KEY_BYTES) -> str | None:

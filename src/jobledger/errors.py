@@ -1,10 +1,13 @@
-"""Every error that jobledger raises, and the two that handlers raise."""
+"""Every exception that jobledger raises, and those that handlers and destinations raise."""
 
 from datetime import timedelta
 
 
 class LedgerError(Exception):
     """The base of every error that jobledger raises."""
+
+    # The wait whose recorded outcome it is, if any.
+    _wait: str | None = None
 
 
 class InvalidRequest(LedgerError, ValueError):
@@ -38,7 +41,7 @@ class Busy(LedgerError):
 
 
 class QueueFull(LedgerError):
-    """The queue holds its `max_pending` jobs."""
+    """The queue holds its `max_pending` jobs, or the job all the unread signals that it may."""
 
 
 class JobFailed(LedgerError):
@@ -59,6 +62,14 @@ class JobCancelled(LedgerError):
 
 class ResultTimeout(LedgerError, TimeoutError):
     """The job did not settle in time. It is unharmed."""
+
+
+class WaitTimeout(LedgerError, TimeoutError):
+    """No value of the signal came before the deadline of `run.receive`."""
+
+
+class Suspended(BaseException):
+    """Ends a run whose wait has no outcome yet. Let it pass: the job runs again once it has one."""
 
 
 class RunReplaced(LedgerError):

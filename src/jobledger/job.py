@@ -15,6 +15,7 @@ from jobledger.engine.store import UNSET, Store
 from jobledger.engine.submit.accept import NO_RECEIPT, Receipt, accept_jobs
 from jobledger.engine.submit.requests import Request
 from jobledger.errors import JobCancelled, JobFailed
+from jobledger.features.steps.waits.signals import Signal
 from jobledger.features.streams.reading import Chunk, chunks_of, next_page
 from jobledger.features.streams.streams import Progress
 from jobledger.relay.follow_ups import follow_ups_for
@@ -111,8 +112,25 @@ class Job(Generic[R]):
                 yield chunk
             after = chunk.cursor
 
+    def send(
+        self, signal: str, value: Any = None, *, event_id: str | None = None, tx: Any = UNSET
+    ) -> str:
+        """Give the job a value, which `run.receive` takes now or later.
+
+        Answers "sent", also for a repeat of `event_id`, or "already_settled".
+        """
+        return self._store.write(self._signal(signal, value, event_id).send, tx)
+
+    async def asend(
+        self, signal: str, value: Any = None, *, event_id: str | None = None, tx: Any = UNSET
+    ) -> str:
+        return await self._store.awrite(self._signal(signal, value, event_id).send, tx)
+
+    def _signal(self, name: str, value: Any, event_id: str | None) -> Signal:
+        return Signal(self._store, self.id, self._receipt.accepted_by, name, value, event_id)
+
     def cancel(self, why: str | None = None) -> str:
-        """Answers "cancelled", "stopping" (its run is asked to stop) or "already_settled"."""
+        """Answers "cancelled", "stopping" (its run or children go on) or "already_settled"."""
         return self._store.database.run(self._repair("cancel", why))
 
     async def acancel(self, why: str | None = None) -> str:

@@ -26,6 +26,7 @@ from jobledger.engine.settle.lookups import RELEASE
 from jobledger.engine.store import UNSET, Feature, Store
 from jobledger.engine.submit.context import carry
 from jobledger.engine.submit.requests import Request, collect
+from jobledger.engine.wait import review
 from jobledger.errors import InvalidRequest
 from jobledger.features.batches import operations as batches
 from jobledger.features.batches.batch import Batch
@@ -53,7 +54,7 @@ if TYPE_CHECKING:
 
 # Everything that gives relays background work. A feature's SQL needs no such entry.
 FEATURES: list[Feature] = [
-    part.background_work for part in (routing, admission, batches, scheduler, retention)
+    part.background_work for part in (routing, admission, review, batches, scheduler, retention)
 ]
 
 P = ParamSpec("P")

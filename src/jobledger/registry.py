@@ -159,11 +159,13 @@ class Registry:
         """Where a feature keeps its own declarations, by name."""
         return self._by_type.setdefault(kind, {})
 
-    def decode_result(self, task: str, result: str | None) -> Any:
+    def result_codec(self, task: str, result: str) -> Codec:
         """By the task's annotation, where this process knows the task."""
         spec = self.tasks.get(task)
-        codec = spec.signature.result if spec and result else self.any_json
-        return codec.decode(result or "null")
+        return spec.signature.result if spec and result != "null" else self.any_json
+
+    def decode_result(self, task: str, result: str | None) -> Any:
+        return self.result_codec(task, result or "null").decode(result or "null")
 
 
 def check_task_name(name: Any) -> str:

@@ -12,7 +12,9 @@ from jobledger.checks import check_text
 from jobledger.core.owner import Reason, RunId, ScheduledWake, UserRequested
 from jobledger.engine.store import running
 from jobledger.errors import Fail, InvalidRequest, LedgerError
-from jobledger.features.steps.step import Checkpoints, Step
+from jobledger.features.steps.checkpoints import Checkpoints
+from jobledger.features.steps.step import Step
+from jobledger.features.steps.waits.methods import Waits
 from jobledger.features.streams import streams
 from jobledger.registry import Registry, names_used_by
 from jobledger.relay.execution import Execution
@@ -81,10 +83,10 @@ class RunJob(NamedTuple):
         return derive_key(self.idempotency_key, name)
 
 
-class Run:
+class Run(Waits):
     """What `current_run()` returns."""
 
-    __slots__ = ("_execution", "_job", "_jobs", "_steps")
+    __slots__ = ("_jobs",)
 
     def __init__(self, execution: Execution) -> None:
         self._execution, self._job = execution, execution.only_claim

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, Unpack, overload
 
+from jobledger.engine.results.results import find_by_event
 from jobledger.engine.store import UNSET, Store
 from jobledger.engine.submit.requests import Request, SubmitOptions, encode_options, with_options
 from jobledger.errors import InvalidRequest
@@ -88,6 +89,15 @@ class TaskRef(Generic[P, R]):
     async def asubmit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         request: Request[R] = Request(self._encoded, self._encode(args, kwargs))
         return (await asubmit(self._store, [request], self._tx))[0]
+
+    def find(self, *, event_id: str) -> Job[R]:
+        """This task's job that was submitted with the event ID. Raises JobNotFound."""
+        tx = None if self._tx is UNSET else self._tx
+        return Job(self._store, *self._store.database.run(find_by_event(self.name, event_id), tx))
+
+    async def afind(self, *, event_id: str) -> Job[R]:
+        tx, finding = None if self._tx is UNSET else self._tx, find_by_event(self.name, event_id)
+        return Job(self._store, *await self._store.database.arun(finding, tx))
 
     def _encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         signature = self._signature

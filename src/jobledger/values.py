@@ -267,21 +267,25 @@ def result_codec(function: Callable[..., Any], limits: Limits) -> Codec:
         written = function.__module__, function.__annotations__.get("return", Any), limits
         return _step_codecs[written]
     except KeyError:
-        codec = _step_codecs[written] = _step_codec(hints_of(function).get("return", Any), limits)
+        codec = _step_codecs[written] = _step_codec(function, limits)
         if len(_step_codecs) > 1024:
             _step_codecs.clear()
         return codec
     except (AttributeError, NameError, TypeError):
-        return _step_codec(hints_of(function).get("return", Any), limits)
+        return _step_codec(function, limits)
 
 
 # By the function's module and its annotation as it is written.
 _step_codecs: dict[object, Codec] = {}
 
 
+def _step_codec(function: Callable[..., Any], limits: Limits) -> Codec:
+    return cached_codec("the result of a step", hints_of(function).get("return", Any), limits)
+
+
 @lru_cache(maxsize=256)
-def _step_codec(annotation: Any, limits: Limits) -> Codec:
-    return Codec("the result of a step", annotation, limits)
+def cached_codec(what: str, annotation: Any, limits: Limits) -> Codec:
+    return Codec(what, annotation, limits)
 
 
 def hints_of(function: Callable[..., Any]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import json
 import re
 
+from jobledger.relay.workers.handler_loop import LEFT_OPEN
 from tests.chaos import app
 from tests.chaos.records import Arrival, Call, Chunk, Evidence, Job, Record, Run, Write
 
@@ -70,7 +71,10 @@ def read_runs(rig, since=0):
 def logged_errors(folder):
     """Faults call for warnings. An error means that the relay met something it did not expect."""
     for log in sorted(folder.glob("relay-*.log")):
-        for line in _ERROR.findall(log.read_text()):
+        running, _, exiting = log.read_text().partition(LEFT_OPEN)
+        # Client libraries complain of what the relay has said that it could not close.
+        errors = [line for line in _ERROR.findall(exiting) if "Unclosed" not in line]
+        for line in _ERROR.findall(running) + errors:
             yield f"{log.name}: {line}"
 
 

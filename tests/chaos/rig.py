@@ -34,7 +34,7 @@ create function jobledger._write_decision(
     decision json, job_ids bigint[], sequences bigint[] default null, results text default null,
     errors text default null, min_waits float8[] default null, merge_targets bigint[] default null,
     wait_for_locks boolean default false, follow_ups text default null,
-    out missed bigint[], out lanes json
+    failed_waits text default null, out missed bigint[], out lanes json
 ) language plpgsql set search_path = jobledger as $$
 begin
     select * into missed, lanes from fenced_write_decision(

@@ -16,6 +16,7 @@ PAGE = DOCS / "architecture.md"
 
 # The core derives the other two from a stop; no worker reports them.
 ENDS = [outcome for outcome in Outcome if outcome not in (Outcome.ABANDONED, Outcome.TIMED_OUT)]
+_PLACES = {Hold: "held", core.Merge: "merged", core.Suspend: "suspended"}
 
 
 def _place(decision):
@@ -23,7 +24,7 @@ def _place(decision):
         return decision.job.state.value
     if decision.owner != core.IDLE:
         return f"stopping_for_{decision.job.stop}" if decision.job.stop else "running"
-    return {Hold: "held", core.Merge: "merged"}.get(type(decision.action), "waiting")
+    return _PLACES.get(type(decision.action), "waiting")
 
 
 def job_moves():

@@ -23,7 +23,7 @@ CLASSES = {
     "Ledger": [jobledger.Ledger, jobledger.Backoff],
     "Task and TaskRef": [jobledger.Task, jobledger.BulkTask, jobledger.TaskRef],
     "Job": [jobledger.Job, jobledger.Snapshot, jobledger.Chunk, jobledger.Progress],
-    "Run": [jobledger.Run, jobledger.RunJob, jobledger.ScheduledWake],
+    "Run": [*jobledger.Run.__mro__[:-1], jobledger.RunJob, jobledger.ScheduledWake],
     "Batch": [jobledger.Batch, jobledger.BatchSnapshot, jobledger.Member],
     "Schedules": [jobledger.Schedules, jobledger.Schedule],
     "Queue": [jobledger.Queue],

@@ -57,9 +57,9 @@ from (
 comment on view queues is 'How many jobs each queue has in each state.';
 comment on column queues.pending is 'The sum of ready, running, scheduled, backoff, waiting and held.';
 comment on column queues.ready is 'Due, and free to start once a relay takes them.';
-comment on column queues.scheduled is 'Not due yet.';
+comment on column queues.scheduled is 'Not due yet, or sleeping.';
 comment on column queues.backoff is 'They have run, and wait to be tried again.';
-comment on column queues.waiting is 'Behind another job on their key, or merged into one.';
+comment on column queues.waiting is 'For a signal or for other jobs: those ahead on their key, children or prerequisites.';
 comment on column queues.held is 'Held jobs and unrouted messages.';
 comment on column queues.oldest_ready_at is 'When the oldest ready job fell due.';
 comment on column queues.done is 'Those that have not been pruned. For all time, see totals.';

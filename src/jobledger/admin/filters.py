@@ -23,14 +23,16 @@ STATES = ("pending", *SETTLED, *STAGES, "retrying")
 PHRASES = {
     "ready": "ready",
     "running": "running",
-    "stopping": "running",
     "not due": "scheduled",
     "backoff": "backoff",
     "merged": "waiting",
+    "sleeping": "scheduled",
+    "signal": "waiting",
+    "children": "waiting",
+    "depends on": "waiting",
     "held": "held",
     "unrouted": "held",
-    **dict.fromkeys(("behind", "paused", "limit", "unserved"), ""),
-    **dict.fromkeys(("sleeping", "signal", "children", "depends on"), ""),
+    **dict.fromkeys(("stopping", "behind", "paused", "limit", "unserved"), ""),
 }
 # A timer that has fallen due is ready, though no relay may have noticed yet.
 _ALSO = {"ready": ("scheduled", "backoff", "waiting")}

@@ -52,7 +52,7 @@ begin
         return 'stale';
     elsif num_nonnulls(new_args, from_step) = 0 or not exists (
         select from _job_state
-        where job_id = id and _core_decision(concat_ws(' ', 'retry', coalesce(stage, stop, state), generation > 0, false)) ? 'target')
+        where job_id = id and _core_decision(_situation('retry', coalesce(stage, stop, state), generation > 0, false, false)) ? 'target')
     then
         return _repair_job('retry', id, who, why);
     end if;

@@ -70,7 +70,8 @@ begin
     ids := array(
         select j.id
         from (select job_id from _outcome where ctid = any(old) for update skip locked) o,
-            lateral (select id, key from _job where id = o.job_id offset 0) j
+            -- A caller that sends to the job, or depends on it, has locked this row.
+            lateral (select id, key from _job where id = o.job_id for update skip locked) j
         where j.key is null or not exists (select from _key_owner where key = j.key and job_id = j.id offset 0));
     ids := array(select unnest(ids) except select unnest(@each(jobs_needed)(ids)));
     pruned := cardinality(ids);

@@ -7,11 +7,13 @@ create view _waiting_job as
 select e.job_id, e.revision, e.generation, e.failures, e.crashes, e.due_at, e.merged_into, case
     when e.stage = 'held' then 'held for an operator'
     when e.stage = 'merged' then 'merged into job ' || e.merged_into
-    when e.stage = 'suspended'
-        then coalesce((select _view_labels()) -> e.waits_for ->> 'waiting_on', e.waits_for)
+    when e.stage = 'stopping' then 'stopping: its children have yet to end'
+    when e.waits_for is not null and (e.stage <> 'timer' or e.due_at > (select _read_clock())) then coalesce(
+        (select waiting_on from _open_wait w where w.job_id = e.job_id and w.generation = e.generation),
+        (select _view_labels()) -> e.waits_for ->> 'waiting_on', e.waits_for)
     when e.stage = 'timer' and e.due_at > (select _read_clock()) then
         case when e.generation > 0 then 'backoff until ' else 'not due until ' end
-        || to_char(e.due_at at time zone 'UTC', 'YYYY-MM-DD HH24:MI:SS "UTC"')
+        || _time_text(e.due_at)
     else coalesce(
         case when e.stage <> 'ready' and e.key is not null then (
             select 'behind job ' || o.job_id
@@ -64,7 +66,7 @@ comment on view jobs is 'Every accepted job that has not been pruned.';
 comment on column jobs.task is 'A message has topic:TOPIC; its delivery has deliver:SUBSCRIPTION.';
 comment on column jobs.state is 'pending, done, failed or cancelled.';
 comment on column jobs.waiting_on is
-'Starts with ready, running, stopping, not due, backoff, behind job N, paused, limit, held, unserved, unrouted or merged into job N. Null when settled.';
+'Starts with ready, running, stopping, not due, backoff, sleeping, signal, children, depends on, behind job N, paused, limit, held, unserved, unrouted or merged into job N. Null when settled.';
 comment on column jobs.args is 'Null for a role that only reads, as are result and context.';
 comment on column jobs.parent_id is 'The job whose handler submitted it; for a delivery or a report, its message or job.';
 comment on column jobs.error is 'Why it failed or was cancelled; while it is pending, why its latest run failed.';
@@ -101,7 +103,7 @@ from _every_run;
 
 comment on view runs is 'Each try at a job. A run''s ID is (incarnation, sequence).';
 comment on column runs.outcome is
-'Null while it runs; then done, failed, fatal, timed_out, snoozed, abandoned, released, stopped, interrupted, crashed or died.';
+'Null while it runs; then done, failed, fatal, timed_out, snoozed, suspended, abandoned, released, stopped, interrupted, crashed or died.';
 
 create view sessions as
 select job_id, incarnation, sequence, generation, seq, agent::text, delivery::text, resource::text,
@@ -147,8 +149,8 @@ from _notice;
 
 comment on view outbox is 'The effects that relays have yet to carry out.';
 comment on column outbox.kind is
-'start, stop, report or deliver; admit, join and wake tell that a job has reached its key.';
-comment on column outbox.stage is 'ready, timer, waiting, held, merged, message or unrouted.';
+'start, stop, report or deliver; admit, join and wake tell that a job has reached its key; review and dependants, that a wait may be over.';
+comment on column outbox.stage is 'ready, timer, waiting, held, merged, stopping, sleep, signal, children, prerequisites, message or unrouted.';
 
 create view incarnations as
 select id, kind, host, pid, queues, lease, started_at, renewed_at, renewed_at + lease as expires_at,

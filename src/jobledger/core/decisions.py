@@ -60,6 +60,7 @@ class Stage(StrEnum):
     HELD = auto()
     MERGED = auto()
     SUSPENDED = auto()
+    STOPPING = auto()
 
 
 class JobFacts(NamedTuple):
@@ -69,6 +70,8 @@ class JobFacts(NamedTuple):
     stop: StopCause | None = None
     # None while it runs, and once it has settled.
     stage: Stage | None = None
+    # Whether it has a pending child, of a wait that is still open.
+    has_children: bool = False
 
 
 class Command(StrEnum):
@@ -142,13 +145,23 @@ class Merge:
     """The job will take the result of the one that it merges into."""
 
 
+@dataclass(frozen=True, slots=True)
+class Suspend:
+    """The job leaves its worker, and keeps its key, until its wait is over."""
+
+
+@dataclass(frozen=True, slots=True)
+class StopChildren:
+    """The job is cancelled once its children have ended. They are cancelled first."""
+
+
 class Decision(NamedTuple):
     """The next situation, and the action that gets there."""
 
     job: JobFacts
     owner: Owner
     session: Observation | None
-    action: Requeue | AskToStop | Settle | Hold | Merge | None = None
+    action: Requeue | AskToStop | Settle | Hold | Merge | Suspend | StopChildren | None = None
     # Set when a run has ended.
     outcome: Outcome | None = None
     # Set when what that run reported is not used, and this is stored as its error. A report that
@@ -222,7 +235,13 @@ def _claim(now: Decision, local: bool) -> Decision:
 
 
 def _cancel(now: Decision, running: bool) -> Decision:
-    return _stop(now, StopCause.CANCEL) if running else _settle(now, TaskState.CANCELLED)
+    if running:
+        return _stop(now, StopCause.CANCEL)
+    if not now.job.has_children:
+        return _settle(now, TaskState.CANCELLED)
+    if now.job.stage is Stage.STOPPING:
+        return now
+    return now._replace(job=now.job._replace(stage=Stage.STOPPING), action=StopChildren())
 
 
 def _stop(now: Decision, cause: StopCause) -> Decision:
@@ -245,12 +264,19 @@ def _end(now: Decision, ended: Ended) -> Decision:
     if isinstance(effects[0], ReportAbandoned):
         if now.job.stop is StopCause.CANCEL:
             abandoned = closed._replace(outcome=Outcome.ABANDONED, run_error="")
-            return _settle(abandoned, TaskState.CANCELLED, hold_key=may_overlap)
+            if may_overlap:
+                return _settle(abandoned, TaskState.CANCELLED, hold_key=True)
+            return _cancel(abandoned, running=False)
         if not may_overlap:
             outcome = Outcome.TIMED_OUT
             closed = closed._replace(outcome=outcome, run_error=job.policy.timeout_error)
     if outcome is Outcome.DONE:
         return _settle(closed, TaskState.DONE)
+    if outcome is Outcome.SUSPENDED:
+        # It has come this far unharmed, so a long life does not add up to a poison job.
+        counts = FailureCounts(job.counts.failures)
+        suspended = job._replace(stage=Stage.SUSPENDED, counts=counts)
+        return closed._replace(job=suspended, action=Suspend())
     runs, own_wait = now.session.version.generation, ended.own_wait and outcome is ended.outcome
     counts, then = after_run(job.policy, job.counts, outcome, runs, own_wait)
     closed = closed._replace(job=job._replace(counts=counts))

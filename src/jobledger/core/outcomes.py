@@ -4,7 +4,14 @@ from datetime import timedelta
 from enum import StrEnum, auto
 from typing import NamedTuple
 
-from jobledger.errors import DatabaseUnavailable, DeliveryError, Fail, Retry, RunReplaced
+from jobledger.errors import (
+    DatabaseUnavailable,
+    DeliveryError,
+    Fail,
+    LedgerError,
+    Retry,
+    RunReplaced,
+)
 
 # The longest duration of any kind: a thousand years.
 MAX_SECONDS = 1000 * 365 * 86400
@@ -13,9 +20,10 @@ MAX_SECONDS = 1000 * 365 * 86400
 class Outcome(StrEnum):
     DONE = auto()
     FAILED = auto()  # raised an error, or a Retry that counts
-    FATAL = auto()  # raised Fail or an error outside `retry_on`, or a value did not convert
+    FATAL = auto()  # raised Fail, a wait's error or one outside `retry_on`, or had a bad value
     TIMED_OUT = auto()
     SNOOZED = auto()  # raised Retry
+    SUSPENDED = auto()  # came to a wait that has no outcome yet
     ABANDONED = auto()  # was cancelled; its result is not used
     RELEASED = auto()  # was handed back before it started
     STOPPED = auto()  # was cut short by a shutdown or a lease in doubt
@@ -85,6 +93,11 @@ def members_of(error: BaseException) -> list[BaseException]:
     return members
 
 
+def wait_of(error: BaseException) -> str | None:
+    """The wait whose recorded outcome this error is. Another attempt would only get it again."""
+    return error._wait if isinstance(error, LedgerError) else None
+
+
 def _judge(
     error: BaseException, lost_connection: bool, retry_on: tuple[type[BaseException], ...] | None
 ) -> Judgement:
@@ -93,7 +106,7 @@ def _judge(
     if isinstance(error, Retry):
         outcome = Outcome.FAILED if error.counts else Outcome.SNOOZED
         return Judgement(outcome, _bounded(error.after), own_wait=error.after is not None)
-    if isinstance(error, Fail):
+    if isinstance(error, Fail) or wait_of(error) is not None:
         return Judgement(Outcome.FATAL)
     if lost_connection or isinstance(error, DatabaseUnavailable):
         return Judgement(Outcome.INTERRUPTED)

@@ -16,7 +16,7 @@ from jobledger.engine.record.records import NotWritten, Record, write_records
 from jobledger.engine.settle.writing import Change, LaneHead, RunRef
 from jobledger.engine.store import Store
 from jobledger.engine.submit.accept import accept_encoded
-from jobledger.errors import Fail, InvalidRequest, LedgerError, RunReplaced
+from jobledger.errors import Fail, InvalidRequest, LedgerError, RunReplaced, Suspended
 from jobledger.logging import fields_of
 from jobledger.registry import TaskSpec
 from jobledger.relay.run_context import RunContext
@@ -32,6 +32,8 @@ class Scope:
 
     # The scopes that it is inside.
     outer: tuple["Scope", ...] = ()
+    # For a step.
+    name: str | None = None
     opened: "SessionTransaction | None" = None
     closed = False
     # How each claim's run ended, for an execution.
@@ -55,6 +57,10 @@ class Execution(Scope):
     started = False
     stop: StopCause | None = None
     saw_stop = False
+    # A wait has ended the run, whatever the handler does next.
+    is_suspended = False
+    # The step or wait that it began last.
+    latest_step: str | None = None
     # Whether this is the copy in a process that the handler forked.
     in_fork = False
     # Interrupts the handler. None when it cannot be interrupted, and while it commits.
@@ -178,7 +184,12 @@ class Execution(Scope):
             "tx=None commits by itself"
         )
 
+    def check_not_suspended(self) -> None:
+        if self.is_suspended:
+            raise Suspended("the run has ended at a wait, and can commit nothing more")
+
     def new_record(self, function: str, values: Sequence[str], is_repeatable: bool) -> Record:
+        self.check_not_suspended()
         claim, incarnation = self.claims[0], self.context.incarnation
         return Record(function, is_repeatable, incarnation, claim.job_id, claim.sequence, values)
 

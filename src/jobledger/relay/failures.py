@@ -1,18 +1,26 @@
 """Records and reports how a run without a result ended."""
 
 import contextvars
+import json
 import logging
 from typing import cast
 
 from jobledger import sentry
 from jobledger.core.decisions import Ended
 from jobledger.core.lifecycle import TaskState
-from jobledger.core.outcomes import ERROR_OUTCOMES, Judgement, Outcome, outcome_of
+from jobledger.core.outcomes import (
+    ERROR_OUTCOMES,
+    Judgement,
+    Outcome,
+    members_of,
+    outcome_of,
+    wait_of,
+)
 from jobledger.core.splitting import SPLIT_OUTCOMES
 from jobledger.engine.leases.recovery import FailedJob
 from jobledger.engine.settle.writing import Change
 from jobledger.engine.store import running
-from jobledger.errors import LedgerError
+from jobledger.errors import LedgerError, Suspended
 from jobledger.logging import fields_of
 from jobledger.relay.error_text import describe_error, printable
 from jobledger.relay.execution import Execution
@@ -20,6 +28,7 @@ from jobledger.relay.failure_log import log_own_error, log_safely
 from jobledger.values import UnknownField
 
 STOPPED = Change(Ended(Outcome.STOPPED))
+SUSPENDED = Change(Ended(Outcome.SUSPENDED))
 _MESSAGE = "%s, attempt %d: %s: %s"
 
 
@@ -42,6 +51,8 @@ def judge_failure(
     by_handler: bool = False,
 ) -> BaseException:
     """The first half of `record_failure`: it sets the ends, and reports nothing."""
+    if execution.is_suspended:
+        return _suspend(execution, error)
     outcome, min_wait, own_wait = _judge(execution, error, lost_connection, by_handler)
     text = ""
     if outcome is Outcome.TIMED_OUT:
@@ -52,8 +63,24 @@ def judge_failure(
         error.__cause__ = cause if by_handler else None
     elif outcome in ERROR_OUTCOMES:
         text = describe_error(error)
-    _set_ends(execution, Change(Ended(outcome, own_wait=own_wait), error=text, min_wait=min_wait))
+    end = Change(Ended(outcome, own_wait=own_wait), error=text, min_wait=min_wait)
+    # To reopen a wait that later steps have followed would take the job down another branch.
+    if (step := execution.latest_step) and step in map(wait_of, members_of(error)):
+        end = end._replace(failed_wait=json.dumps(step))
+    _set_ends(execution, end)
     return error
+
+
+def _suspend(execution: Execution, error: BaseException) -> BaseException:
+    execution.end_all(SUSPENDED)
+    if all(isinstance(member, Suspended) for member in members_of(error)):
+        return error
+    execution.context.failure_log.add(
+        f"{execution.spec.name}: Suspended was caught",
+        "%s is suspended, and nothing that it did after its wait is kept; let Suspended pass. %s",
+        *(str(execution), describe_error(error)),
+    )
+    return Suspended("the handler caught it")
 
 
 def _set_ends(execution: Execution, end: Change) -> None:

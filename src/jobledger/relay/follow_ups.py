@@ -92,7 +92,7 @@ def follow_ups_for(
         not isinstance(execution, Execution)
         or execution.context.store is not store
         or execution.spec.is_async != is_async
-        or execution.in_fork
+        or execution.context.is_forked
     ):
         return None
     scope = inner_scope.get() or execution
@@ -111,6 +111,7 @@ def _queue_of(encoded_options: str) -> str | None:
     """Empty if it is not known here. None for a request that must be stored at its submit: the
     database may refuse it, or its delay counts from then."""
     options = from_json(encoded_options)
-    if "event_id" in options or options.get("on_busy") == "reject" or options.get("delay"):
+    may_be_refused = {"event_id", "depends_on"} & options.keys()
+    if may_be_refused or options.get("on_busy") == "reject" or options.get("delay"):
         return None
     return str(options.get("queue", ""))

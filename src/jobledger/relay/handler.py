@@ -12,7 +12,7 @@ from jobledger.engine.claim.claims import Claim
 from jobledger.engine.settle.writing import Change, Group, write_ends
 from jobledger.engine.store import running
 from jobledger.engine.submit.context import set_variables
-from jobledger.errors import Fail, InvalidRequest
+from jobledger.errors import Fail, InvalidRequest, LedgerError
 from jobledger.relay import middleware
 from jobledger.relay.error_text import drop_tracebacks
 from jobledger.relay.execution import Execution
@@ -163,6 +163,8 @@ def _record_result(execution: Execution, value: Any) -> None:
         execution.stop is not StopCause.SHUTDOWN or execution.saw_stop
     ):
         raise Stopped("the run was asked to stop")
+    if execution.is_suspended:
+        raise LedgerError("the handler returned")
     if value is None and not execution.is_bulk:
         execution.ends = _NO_RESULT
     elif inspect.iscoroutine(value):

@@ -54,9 +54,14 @@ class RunContext:
         self.keeps_tracebacks = False
 
     @property
+    def is_forked(self) -> bool:
+        """Whether this is the copy in a fork, which any thread may have made."""
+        return os.getpid() != self._pid
+
+    @property
     def recorder(self) -> Recorder:
-        # A fork, from whichever thread, has none of the threads that would answer it.
-        return self._recorder if os.getpid() == self._pid else self._direct_recorder
+        # A fork has none of the threads that would answer it.
+        return self._direct_recorder if self.is_forked else self._recorder
 
     @property
     def transactions(self) -> "TransactionSource":

@@ -43,7 +43,8 @@ Send = bool | Iterable[str]
 
 
 class Ran(NamedTuple):
-    """One run. `outcome` is "done", "failed", "fatal" (it raised Fail), "snoozed" or "stopped"."""
+    """One run. `outcome` is "done", "failed", "fatal" (it raised Fail), "snoozed", "suspended"
+    or "stopped"."""
 
     job_id: int
     task: str

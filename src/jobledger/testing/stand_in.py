@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextvars import Token
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -12,8 +12,16 @@ from typing import Any, Self
 
 from jobledger.core.owner import Reason, RunId, UserRequested
 from jobledger.engine.store import running
-from jobledger.errors import Fail, LedgerError
+from jobledger.engine.submit.requests import Request, check_request
+from jobledger.errors import Fail, LedgerError, Suspended, WaitTimeout
 from jobledger.run import RunJob, derive_key
+from jobledger.values import Limits, cached_codec
+
+
+def _raised_if_error(answer: Any) -> Any:
+    if isinstance(answer, BaseException):
+        raise answer
+    return answer
 
 
 @dataclass(kw_only=True, eq=False)
@@ -21,7 +29,9 @@ class StandInRun:
     """Inside its `with`, it is `current_run()`. It needs no ledger, and records what it is told.
 
     `session` is the handler's `db` or `async_db`, and takes its submits. A step whose name is in
-    `steps` is not called. For a bulk task that reads `jobs`, give one for each row.
+    `steps` is not called. A wait takes its answer from there too, and raises it if it is an error;
+    `receive` also takes from the lists in `signals`. For a bulk task that reads `jobs`, give one
+    for each row.
     """
 
     session: Any = None
@@ -40,6 +50,9 @@ class StandInRun:
     id: RunId = field(default_factory=lambda: RunId(str(uuid.uuid4()), 1))
     jobs: Sequence[RunJob] = ()
     steps: dict[str, Any] = field(default_factory=dict)
+    signals: dict[str, list[Any]] = field(default_factory=dict)
+    slept: dict[str, Any] = field(default_factory=dict)
+    children: dict[str, list[Request[Any]]] = field(default_factory=dict)
     emitted: list[Any] = field(default_factory=list)
     progressed: list[tuple[int, int | None]] = field(default_factory=list)
     group: str | None = None
@@ -92,6 +105,53 @@ class StandInRun:
         if name in self._finished_steps:
             raise Fail(f"step {name!r} comes twice in this run; give each call its own name")
         return name not in self.steps
+
+    def sleep(self, name: str, until: Any, /) -> None:
+        self.slept[name] = until
+        self.step(name, lambda: None)
+
+    async def asleep(self, name: str, until: Any, /) -> None:
+        self.sleep(name, until)
+
+    def receive(
+        self, name: str, signal: str | None = None, *, timeout: Any = None, returns: Any = Any
+    ) -> Any:
+        def take() -> Any:
+            if values := self.signals.get(signal or name):
+                return values.pop(0)
+            if timeout is None:
+                raise Suspended(f"the job waits at {name!r}; pass StandInRun(signals=...)")
+            return WaitTimeout(f"the signal {signal or name!r} did not come in time")
+
+        value = _raised_if_error(self.step(name, take))
+        codec = cached_codec("the value of a signal", returns, Limits())
+        return codec.decode(cached_codec("the value", Any, Limits()).encode(value))
+
+    async def areceive(self, name: str, signal: str | None = None, **options: Any) -> Any:
+        return self.receive(name, signal, **options)
+
+    def call(self, name: str, request: Request[Any], /) -> Any:
+        return _raised_if_error(self._answer_for(name, [request]))
+
+    async def acall(self, name: str, request: Request[Any], /) -> Any:
+        return self.call(name, request)
+
+    def gather(
+        self, name: str, requests: Iterable[Request[Any]], /, *, return_exceptions: bool = False
+    ) -> list[Any]:
+        ends = self._answer_for(name, requests)
+        return list(ends if return_exceptions else map(_raised_if_error, ends))
+
+    async def agather(
+        self, name: str, requests: Iterable[Request[Any]], /, **options: Any
+    ) -> list[Any]:
+        return self.gather(name, requests, **options)
+
+    def _answer_for(self, name: str, requests: Iterable[Request[Any]]) -> Any:
+        self.children[name] = list(map(check_request, requests))
+        if self.children[name] and name not in self.steps:
+            raise Suspended(f"the job waits at {name!r}; pass StandInRun(steps={{{name!r}: ...}})")
+        return self.step(name, list)
 
     def emit(self, chunk: Any) -> None:
         self.emitted.append(chunk)

@@ -23,6 +23,7 @@ from jobledger.db.runs.driver import check_statement, refuse_commit
 from jobledger.db.runs.sessions import Sessions
 from jobledger.db.runs.transaction import SessionTransaction
 from jobledger.errors import InvalidRequest
+from jobledger.testing.run_writes import RunWrites
 from jobledger.testing.saved_settings import SavedSettings
 
 
@@ -39,6 +40,7 @@ class TestTransaction:
         self.tx, self.schema, self._lock = tx, schema, asyncio.Lock()
         self._blocking_tx = _as_sqlalchemy(tx, schema, undo)
         self._has_session = not isinstance(self._blocking_tx, Connection)
+        self.run_writes = RunWrites(self.execute)
 
     @property
     def connection(self) -> Connection:
@@ -76,7 +78,7 @@ class TestTransaction:
 
     def run(self, operation: Operation[T]) -> T:
         try:
-            with self.connection.begin_nested():
+            with self.run_writes.left_out(), self.connection.begin_nested():
                 return drive(operation, self.execute)
         except DBAPIError as error:
             raise ledger_error(error.orig or error, self.schema) from None
@@ -88,23 +90,31 @@ class TestTransaction:
     def open_transaction(
         self, is_async: bool, outer: Sequence[Any], is_current: Callable[[], bool], gave_up: Any
     ) -> SessionTransaction:
-        return _RunSavepoint(self, is_async, is_current)
+        return _RunSavepoint(self, is_async, is_current, is_step=bool(outer))
 
 
 class _RunSavepoint(SessionTransaction):
     def __init__(
-        self, test: TestTransaction, is_async: bool, is_current: Callable[[], bool]
+        self, test: TestTransaction, is_async: bool, is_current: Callable[[], bool], is_step: bool
     ) -> None:
         mixins = [] if test.connection.dialect.is_async else [_BlockingAsyncSession]
         super().__init__(test.sessions, test.schema, is_async, is_current, *mixins)
-        self._test = test
+        self._test, self._is_step, self._undo = test, is_step, ExitStack()
+        self._was_checked = False
         self._savepoint: NestedTransaction | None = None
         self._settings = SavedSettings(test.connection, test.execute)
 
     def _connect(self) -> Connection:
+        if self._savepoint is None:
+            writes = self._test.run_writes
+            self._undo.enter_context(writes.left_out() if self._is_step else writes.counted())
         if self._savepoint is None or not self._savepoint.is_active:
             self._savepoint = self._test.connection.begin_nested()
         return self._test.connection
+
+    def _has_changed_rows(self) -> bool:
+        self._was_checked = True
+        return self._test.run_writes.exist()
 
     def _commit_behind(self, fence: Operation[object]) -> None:
         self._settings.restore()
@@ -117,12 +127,24 @@ class _RunSavepoint(SessionTransaction):
         self._settings.save_before(str(query), params)
 
     def _close(self) -> bool:
-        self._is_current = lambda: False
-        self._settings.close()
-        self.session.close()
-        if self._savepoint is not None and self._savepoint.is_active:
-            self._savepoint.rollback()
+        with self._undo:
+            self._is_current = lambda: False
+            savepoint = self._savepoint
+            if savepoint is not None and savepoint.is_active and self._has_only_read():
+                # Its waits and steps were recorded inside the savepoint, and must outlive it.
+                self._settings.restore()
+                savepoint.commit()
+            self._settings.close()
+            self.session.close()
+            if savepoint is not None and savepoint.is_active:
+                savepoint.rollback()
         return False
+
+    def _has_only_read(self) -> bool:
+        try:
+            return self._was_checked and not self._test.run_writes.exist()
+        except DBAPIError:  # A statement of the run's has failed, and only a rollback ends that.
+            return False
 
 
 class _BlockingAsyncSession(AsyncSession):

@@ -73,14 +73,16 @@ def test_a_job_whose_turn_it_is_keeps_its_key(work, waits, admit, drain, leftove
     assert not leftovers()
 
 
-def test_jobs_resume_to_their_places_on_their_key(work, waits, admit, drain, leftovers):
+def test_a_job_that_resumes_without_its_key_joins_the_end_of_the_line(
+    work, waits, admit, drain, leftovers
+):
     _, second, third, _ = (work(name) for name in "abcd")
     admit()
     waits.suspend(second, third)
     waits.resume(third), waits.resume(second)
     assert [waits.stage(second), waits.stage(third)] == ["waiting", "waiting"]
     drain()
-    assert work.started == ["a", "b", "c", "d"]
+    assert work.started == ["a", "d", "c", "b"]
     assert not leftovers()
 
 

@@ -31,6 +31,7 @@ log = logging.getLogger("jobledger.run")
 
 # It is not prepared, and with no FROM it is planned far sooner.
 _FENCE = "select {{schema}}._end_run_transaction({}, %s)"
+_HAS_WRITTEN = "select pg_current_xact_id_if_assigned() is not null"
 _MISSED = "JL001"
 # The fence needs the relay's own role. Deferred triggers still run under the handler's.
 _LEAVE_ROLE = [
@@ -119,6 +120,20 @@ class SessionTransaction:
 
     def _commit_behind(self, fence: Operation[object]) -> None:
         raise NotImplementedError
+
+    def has_written(self) -> bool:
+        """Whether a rollback would undo anything."""
+        session = self.session
+        if self.first or session.new or session.deleted:
+            return True
+        return any(map(session.is_modified, session.dirty)) or self._has_changed_rows()
+
+    def _has_changed_rows(self) -> bool:
+        raise NotImplementedError
+
+    async def ahas_written(self) -> bool:
+        async with self.turn:
+            return await self.async_session.run_sync(lambda _: self.has_written())
 
     def loss(self) -> Exception | None:
         """The error to raise if the connection has gone."""
@@ -217,6 +232,11 @@ class RunTransaction(SessionTransaction):
         if not self._connection.in_transaction():
             self._connection.begin()
         return self._connection
+
+    def _has_changed_rows(self) -> bool:
+        if self._connection is None or self._driver.is_idle:
+            return False
+        return bool(self._connect().exec_driver_sql(_HAS_WRITTEN).scalar())
 
     def _guard(self, driver: Any) -> None:
         driver.is_guarded, driver.refused = True, False

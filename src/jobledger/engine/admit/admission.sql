@@ -144,7 +144,7 @@ begin
             where e.stage = 'timer' and e.due_at <= fired_at
         ) t
     ), moved as (
-        update _outbox e set stage = _stage_for(null, false, has_turn), revision = revision + 1,
+        update _outbox e set stage = _stage_for(null, false, has_turn), waits_for = null, revision = revision + 1,
             -- Just behind the jobs that were due before it, however late this runs.
             position = case when has_turn then position else _position_at(e.key, e.due_at) end
         from due where e.ctid = due.outbox_row

@@ -25,10 +25,10 @@ declare
     survey record;
 begin
     with recursive noticed as (
-        (select id, kind, key from _notice order by kind, id limit 1)
+        (select id, kind, key, job_id, state from _notice order by kind, id limit 1)
         union all
         select next.* from noticed, lateral (
-            select id, kind, key from _notice where kind > noticed.kind order by kind, id limit 1) next
+            select id, kind, key, job_id, state from _notice where kind > noticed.kind order by kind, id limit 1) next
     ), timer as (
         select job_id, due_at - _now() as due_in from _outbox where stage = 'timer' order by due_at limit 1
     )
@@ -37,12 +37,13 @@ begin
         case when exists (select from _queue where paused_at is not null or slowed_until > (select _now())) then (
             select json_agg(array[task, queue]) from _lane_head
             where _pause_of((select _read_pauses()), task, queue) is not null) end as paused,
-        -- For each kind of work that is due, its oldest item. A key's notice is renewed each time that
-        -- it is postponed, so the job that waits there stands for it.
+        -- For each kind of work that is due, its oldest item. A notice is renewed each time that it is
+        -- postponed, so the job that waits stands for it.
         coalesce((
             select jsonb_object_agg(kind, coalesce(
                 (select 'job ' || job_id from _outbox where stage = 'waiting' and key = n.key and n.kind = 'admit'
-                    order by position, due_at, job_id limit 1), 'notice ' || id))
+                    order by position, due_at, job_id limit 1),
+                case when n.state = 'locked' then 'job ' || n.job_id end, 'notice ' || id))
             from noticed n), '{}')
             || coalesce((select jsonb_build_object('timer', 'job ' || job_id) from timer where due_in <= '0'), '{}')
             || @each(due_work)()

@@ -4,8 +4,10 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jobledger.checks import Duration
-from jobledger.db.operation import Query, call
+from pydantic_core import from_json, to_json
+
+from jobledger.checks import Duration, check_text
+from jobledger.db.operation import Operation, Query, call
 from jobledger.db.watch.waits import Kind, NotYet, Wait, as_ranges
 from jobledger.engine.submit.accept import Receipt
 from jobledger.errors import JobNotFound, LedgerError
@@ -72,6 +74,28 @@ class AwaitedJob:
         if not self.is_settled(state, accepted):
             raise self.not_yet()
         return End(state, task, error, result)
+
+
+def read_results(job_ids: Sequence[int]) -> Operation[dict[int, str]]:
+    """Of jobs that are done, as JSON. A reply may end before its questions do."""
+    results: dict[int, str] = {}
+    while page := job_ids[len(results) : len(results) + 2500]:
+        for n, _, result in (
+            yield call("_read_results", to_json([[id, ""] for id in page]).decode())
+        ):
+            results[page[n - 1]] = result or "null"
+    return results
+
+
+def find_by_event(task: str, event_id: str) -> Operation[tuple[int, Receipt]]:
+    ((found,),) = yield call("_find_by_event", task, check_text("event_id", event_id))
+    if found is None:
+        raise JobNotFound(
+            f"no job of {task} has the event ID {event_id!r}: its transaction has not committed, "
+            "or it was pruned"
+        )
+    job_id, accepted = from_json(found)
+    return job_id, Receipt(accepted_by=accepted)
 
 
 def not_found(job_id: int) -> JobNotFound:

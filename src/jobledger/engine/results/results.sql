@@ -34,6 +34,17 @@ begin
         select from _job where id = job and date_part('epoch', accepted_at) <= coalesce(accepted_by, 'infinity'));
 end $$;
 
+-- The job's [ID, accepted], or null.
+create function _find_by_event(task_name text, its_event_id text) returns text language plpgsql stable @entry as $$
+begin
+    return (
+        select json_build_array(j.id, date_part('epoch', j.accepted_at))
+        from _event_id e, lateral (select id, accepted_at from _job where id = e.job_id offset 0) j
+        where e.event_id = its_event_id and e.task = task_name);
+end $$;
+
+grant execute on function _find_by_event to submit, follow, signal, repair;
+
 -- The facts are [state, accepted, task, error], and the payload is the result.
 create function _read_result(job bigint, submitter xid8, out facts text, out payload text)
 language plpgsql stable as $$

@@ -19,12 +19,14 @@ from jobledger.engine.settle.writing import encode_decision
 def _generate() -> Iterator[str]:
     decisions = {}
     commands = (Command.CANCEL, Command.RETRY, Command.FAIL, Command.COMPLETE)
-    for command, has_run, holds in product(commands, (False, True), (False, True)):
-        for place, before in _situations(Policy(hold_on_failure=holds), has_run):
+    either = (False, True)
+    for command, has_run, holds, has_children in product(commands, either, either, either):
+        job = JobFacts(Policy(hold_on_failure=holds), has_children=has_children)
+        for place, before in _situations(job, has_run):
             decision = before.decide(command)
             fields = json.loads(encode_decision(before, decision) or "{}")
-            # As `_command_jobs` spells a situation.
-            key = f"{command} {place} {'ft'[has_run]} {'ft'[holds]}"
+            # As `_situation` spells it.
+            key = f"{command} {place} {'ft'[has_run]} {'ft'[holds]} {'ft'[has_children]}"
             decisions[key] = fields | {"answer": _answer(before, decision)}
     yield _lookup("_core_decision", "->", "jsonb", decisions)
 
@@ -39,8 +41,8 @@ def _generate() -> Iterator[str]:
     yield _lookup("_core_lifecycle", "->>", "text", lifecycles)
 
 
-def _situations(policy: Policy, has_run: bool) -> Iterator[tuple[str, Situation]]:
-    job, session = JobFacts(policy), earlier_session(has_run)
+def _situations(job: JobFacts, has_run: bool) -> Iterator[tuple[str, Situation]]:
+    session = earlier_session(has_run)
     for stage in Stage:
         yield stage, Situation("outbox", job._replace(stage=stage), core.IDLE, session)
     for state in (TaskState.DONE, TaskState.FAILED, TaskState.CANCELLED):
@@ -59,7 +61,8 @@ def _answer(before: Situation, decision: Decision) -> str:
         return decision.job.state
     if before.job.state is not TaskState.PENDING:
         return "already_settled"
-    return "stopping" if decision.job.stop is StopCause.CANCEL else "already_pending"
+    is_stopping = decision.job.stop is StopCause.CANCEL or decision.job.stage is Stage.STOPPING
+    return "stopping" if is_stopping else "already_pending"
 
 
 def _lookup(name: str, operator: str, returns: str, table: dict[str, Any]) -> str:

@@ -43,9 +43,13 @@ begin
     perform _commit_durably(), _add_to_audit(action, null, subject, who, why), _announce_repair();
 end $$;
 
+-- A command and a job's situation, as `_core_decision` takes them. `place` is its stage, stop or state.
+create function _situation(command text, place text, has_run boolean, holds boolean, has_children boolean)
+returns text language sql stable return concat_ws(' ', command, place, has_run, holds, has_children);
+
 -- Gives one of the core's commands to each job that exists, and answers for each. With a `reason`,
 -- that becomes the error of a job that it settles.
-create function _command_jobs(command text, ids bigint[], reason text default null)
+create function _command_jobs(command text, ids bigint[], reason text default null, with_children boolean default true)
 returns table (job_id bigint, answer text, changed boolean) language plpgsql as $$
 #variable_conflict use_column
 declare
@@ -54,6 +58,9 @@ declare
     missed bigint[];
     remaining bigint[] := ids;
 begin
+    if with_children then
+        perform _command_descendants(command, ids);
+    end if;
     while remaining <> '{}' loop
         ids := remaining;
         remaining := '{}';
@@ -63,8 +70,8 @@ begin
         for alike in
             with job as (
                 select i.id, i.sequence, s.revision, s.incarnation,
-                    concat_ws(' ', command, coalesce(s.stage, s.stop, s.state), s.generation > 0,
-                        coalesce((s.options ->> 'hold_on_failure')::boolean, false)) as situation,
+                    _situation(command, coalesce(s.stage, s.stop, s.state), s.generation > 0,
+                        coalesce((s.options ->> 'hold_on_failure')::boolean, false), s.has_children) as situation,
                     case when command = 'retry' then (select key from _job where id = i.id) end as key
                 from _load_situations(ids) s, unnest(s.job_ids, s.sequences) as i (id, sequence)
             ), ordered as (

@@ -53,10 +53,10 @@ def load_situations(job_ids: Iterable[int]) -> Operation[list[LoadedJob]]:
 
 
 def _situation(*columns: Any) -> Situation:
-    source, stage, state, revision, generation, counts, options, *run = columns
+    source, stage, state, revision, generation, counts, options, has_children, *run = columns
     incarnation, ended_by, stop, seq, agent, delivery, resource, recovery, mismatches, host = run
     policy, stop, stage = policy_from(options), stop and StopCause(stop), stage and Stage(stage)
-    job = JobFacts(policy, TaskState(state), FailureCounts(*counts), stop, stage)
+    job = JobFacts(policy, TaskState(state), FailureCounts(*counts), stop, stage, has_children)
     if source != "live_run":
         return Situation(source, job, core.IDLE, earlier_session(generation), revision)
     session = Observation(

@@ -28,6 +28,8 @@ class Change(NamedTuple):
     merge_into: int | None = None
     # The jobs to accept if its run is done, as `_append_follow_ups` takes them.
     follow_ups: str = ""
+    # The wait whose error fails the job, as JSON.
+    failed_wait: str = ""
 
 
 class Group(NamedTuple):
@@ -93,6 +95,8 @@ def encode_decision(before: Situation, decision: Decision, by_run: bool = False)
             fields = {"target": "outbox", "stage": "held"}
         case core.Merge():
             fields = {"target": "outbox", "stage": "merged"}
+        case core.Suspend() | core.StopChildren():
+            fields = {"target": "outbox", "stage": decision.job.stage}
         case action if (decision.job, decision.session) != (before.job, before.session):
             fields = {"target": "live_run", "ask_to_stop": isinstance(action, core.AskToStop)}
         case _:
@@ -154,7 +158,7 @@ def _parameters(
 ) -> tuple[Any, ...]:
     """Those of `_write_decision`. The first is None if the decision changes nothing."""
     decided = before.decide(changes[0].given)
-    _, results, errors, min_waits, merge_targets, follow_ups = zip(*changes, strict=True)
+    _, results, errors, min_waits, merge_targets, follow_ups, waits = zip(*changes, strict=True)
     return (
         encode_decision(before, decided, by_run),
         array(job_ids),
@@ -165,6 +169,7 @@ def _parameters(
         array(merge_targets) if any(merge_targets) else None,
         wait_for_locks,
         SEPARATOR.join(follow_ups) if decided.outcome is Outcome.DONE and any(follow_ups) else None,
+        SEPARATOR.join(waits) if decided.outcome is Outcome.FATAL and any(waits) else None,
     )
 
 

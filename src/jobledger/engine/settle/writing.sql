@@ -5,7 +5,7 @@
 create type _decision as (
     -- The guard. With `by_run`, the incarnation must also be alive.
     source text, revision bigint, incarnation uuid, by_run boolean,
-    -- Where the jobs go: live_run, outbox or outcome. `stage` is set only for held and merged.
+    -- Where the jobs go: live_run, outbox or outcome. `stage` is null for a job that is to run again.
     target text, stage _stage, state text, reason text, hold_key boolean, earliest float8,
     latest float8, needs smallint, stop text, ask_to_stop boolean,
     failures integer, crashes integer, deaths integer, interruptions integer,
@@ -120,20 +120,30 @@ begin
         insert into _outbox (
             job_id, generation, revision, failures, crashes, deaths, interruptions, position, due_at,
             merged_into, stage, waits_for, rank, size, needs, bounded, task, queue, key, on_busy, batch_id, wake,
-            expires_at)
+            expires_at, stop_reason)
         select m.job_id, coalesce(d.generation, m.generation), d.revision + 1,
             coalesce(d.failures, m.failures), coalesce(d.crashes, m.crashes),
             coalesce(d.deaths, m.deaths), coalesce(d.interruptions, m.interruptions),
             -- One that has lost its turn goes behind the others on its key.
             case when t.has_turn then m.job_id else nextval('_job_id_seq') end,
-            ended + make_interval(secs => t.delay), case when d.stage = 'merged' then m.merged_into end,
-            coalesce(d.stage, _stage_for(_first_wait(j.kind), t.delay > 0, t.has_turn)), _first_wait(j.kind),
+            coalesce(w.until, ended + make_interval(secs => t.delay)), case when d.stage = 'merged' then m.merged_into end,
+            -- A job whose wait a failover has lost runs again, and opens it anew.
+            case when w.until is not null then 'timer' else coalesce(
+                nullif(d.stage, 'suspended'), _stage_for(coalesce(w.kind, _first_wait(j.kind)), t.delay > 0, t.has_turn)) end,
+            coalesce(w.kind, _first_wait(j.kind)),
             -j.priority, j.size, j.needs | coalesce(d.needs, 0),
             m.queue = any(array(select name from _queue where max_pending is not null)),
             m.task, m.queue, m.key, m.on_busy, m.batch_id, j.wake,
             -- A job that is handed back has still not started.
-            case when d.run_outcome = 'released' then j.expires_at end
-        from unnest(jobs) m,
+            case when d.run_outcome = 'released' then j.expires_at end,
+            case when d.stage = 'stopping' then coalesce(d.reason, m.error) end
+        from unnest(jobs) m
+            -- Where it was suspended or, for one that is retried, the prerequisites that it never got past.
+            left join lateral (
+                select kind, until from _wait
+                where (d.stage = 'suspended' or d.source = 'outcome' and m.generation = 0)
+                    and job_id = m.job_id and ended_at is null and generation = m.generation
+                offset 0) w on true,
             -- Only a large value is read to learn its size.
             lateral (
                 select kind, priority, needs, wake, expires_at,
@@ -148,13 +158,16 @@ begin
                     then greatest(d.earliest + random() * (d.latest - d.earliest), m.min_wait)
                     else 0 end as delay
                 offset 0) t
-        returning job_id, stage, task, queue, needs, rank, key
+        returning job_id, stage, task, queue, needs, rank, key, waits_for
     ), unexpired as (
         update _job set expires_at = null
         where d.run_outcome is distinct from 'released' and expires_at is not null
             and id = any(array(select job_id from unnest(jobs)))
     ), noticed as (
-        insert into _notice (kind, key) select distinct 'admit', key from queued where stage = 'waiting'
+        insert into _notice (kind, key, job_id)
+        select distinct 'admit', key, null::bigint from queued where stage = 'waiting'
+        union all
+        select 'review', null, job_id from queued where waits_for is not null or stage = 'stopping'
     )
     select json_agg(lane) into lanes from (
         select json_build_array(task, queue, needs, rank, min(job_id)) as lane
@@ -219,12 +232,13 @@ begin
 end $$;
 
 -- Writes one decision for a group of jobs. The parameters from `sequences` to `merge_targets`, and
--- `follow_ups`, have an entry for each job, or are null. Returns the jobs whose guard missed, to be loaded and decided
--- again, and the lanes that gained jobs. It waits for no lock that a caller can hold, unless asked to.
+-- the last two, have an entry for each job, or are null. Returns the jobs whose guard missed, to be loaded
+-- and decided again, and the lanes that gained jobs. It waits for no lock that a caller can hold, unless asked to.
 create function _write_decision(
     decision json, job_ids bigint[], sequences bigint[] default null, results text default null,
     errors text default null, min_waits float8[] default null, merge_targets bigint[] default null,
-    wait_for_locks boolean default false, follow_ups text default null, out missed bigint[], out lanes json
+    wait_for_locks boolean default false, follow_ups text default null, failed_waits text default null,
+    out missed bigint[], out lanes json
 ) language plpgsql @entry as $$
 declare
     d _decision := json_populate_record(null::_decision, decision);
@@ -270,6 +284,11 @@ begin
         perform _append_follow_ups(string_agg(its_jobs, ','), true)
         from rows from (unnest(job_ids), string_to_table(follow_ups, e'\x1e')) as f (id, its_jobs)
         where its_jobs <> '' and id <> all(missed);
+    elsif failed_waits is not null then
+        update _wait set is_uncaught = true where ctid = any(array(
+            select w.ctid from rows from (unnest(job_ids), string_to_table(failed_waits, e'\x1e', '')) as f (id, its_name),
+                lateral (select ctid from _wait where job_id = f.id and name = its_name::json #>> '{}' offset 0) w
+            where id <> all(missed)));
     end if;
     select bool_or(key is not null), bool_or(on_busy is not null) into any_keyed, any_on_busy
     from unnest(jobs);

@@ -9,7 +9,7 @@ from pydantic_core import from_json
 from jobledger.db.operation import Operation, call
 from jobledger.engine.store import Store
 from jobledger.engine.submit.requests import Request, encode_requests
-from jobledger.errors import Busy, EventConflict, LedgerError, QueueFull
+from jobledger.errors import Busy, EventConflict, JobNotFound, LedgerError, QueueFull
 
 
 class Receipt(NamedTuple):
@@ -62,6 +62,11 @@ def refusal_error(refusal: str, subject: str) -> LedgerError:
         return EventConflict(
             f"event ID {subject!r} already stands for a request with other arguments or another "
             "key; use a new event ID for a new request"
+        )
+    if refusal == "unknown":
+        return JobNotFound(
+            f"there is no job {subject} to depend on: its transaction has not committed, or it was "
+            "pruned"
         )
     if refusal == "busy":
         return Busy(f"key {subject!r} has a due, pending job, and on_busy is 'reject'")

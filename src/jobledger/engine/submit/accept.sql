@@ -5,7 +5,8 @@
 create type _request as (
     id bigint, kind text, task text, queue text, key text, on_busy text, event_id text, delay float8,
     run_at timestamptz, wake text, priority integer, batch_id bigint, suppress_reports boolean,
-    needs smallint, trace text, args json, context json, parent_id bigint, expires float8, group_name text
+    needs smallint, trace text, args json, context json, parent_id bigint, expires float8, group_name text,
+    depends_on bigint[]
 );
 
 -- Stores the requests, with no checks.
@@ -50,6 +51,9 @@ begin
         insert into _submitter (job_id, who, role, only_tasks)
         select id, _who(null), session_user, _callers_tasks() from unnest(requests)
         where key is not null and (on_busy = 'replace' or wake is not null);
+    end if;
+    if exists (select from unnest(requests) where depends_on is not null) then
+        perform _await_prerequisites(requests);
     end if;
 end $$;
 
@@ -102,7 +106,7 @@ begin
     with request as (
         select id, key, on_busy, due, count(*) filter (where due) over earlier > 0 as preceded
         from unnest(requests),
-            lateral (select not coalesce(delay > 0 or run_at > asked_at, false) as due) d
+            lateral (select not coalesce(delay > 0 or run_at > asked_at or depends_on <> '{}', false) as due) d
         where key is not null
         window earlier as (partition by key order by id rows unbounded preceding exclude current row)
     ), reserved as (
@@ -126,8 +130,8 @@ begin
 end $$;
 
 -- Accepts all of the requests or none. `ids` is in the order of the requests; a replay has the first
--- job's ID, negated. `subject` is the event ID, key or queue that a refusal is about. Only a
--- feature's own requests `may_use_reserved` event IDs.
+-- job's ID, negated. `subject` is the event ID, key, queue or prerequisite that a refusal is about.
+-- Only a feature's own requests `may_use_reserved` event IDs.
 create function _accept_requests(
     requests _request[], may_use_reserved boolean default false,
     out ids bigint[], out refusal text, out subject text
@@ -141,12 +145,13 @@ declare
     any_event_id boolean;
     any_reject boolean;
     any_keyed boolean;
+    any_dependant boolean;
     bounded_queues text[];
 begin
     select array_agg(id), bool_or(event_id is not null), bool_or(on_busy = 'reject'),
         bool_or(key is not null), (select array_agg(name) from _queue where max_pending is not null),
-        bool_or(event_id ^@ any(reserved))
-    into ids, any_event_id, any_reject, any_keyed, bounded_queues, any_reserved
+        bool_or(event_id ^@ any(reserved)), bool_or(depends_on is not null)
+    into ids, any_event_id, any_reject, any_keyed, bounded_queues, any_reserved, any_dependant
     from unnest(requests);
 
     if any_reserved and not may_use_reserved then
@@ -169,6 +174,10 @@ begin
             select job_id, fingerprint from _event_id
             where event_id = r.event_id and task = r.task and job_id <> r.id offset 0) e on true;
         refusal := case when subject is not null then 'conflict' end;
+    end if;
+    if any_dependant and refusal is null then
+        subject := _find_unknown_prerequisite(requests);
+        refusal := case when subject is not null then 'unknown' end;
     end if;
     if any_reject and refusal is null then
         subject := _find_busy_key(requests);
@@ -202,7 +211,7 @@ from _task;
 
 -- `options` is a JSON array with an object for each request, or the one object that they share.
 -- `arguments` has their JSON, separated by a character that JSON never holds, so it is parsed once. For
--- follow-ups it is null, and each object has its job's `id` and `args`.
+-- follow-ups and children it is null, and each object has its job's `args`, and maybe its `id`.
 create function _parse_requests(options text, arguments text) returns _request[] language plpgsql as $$
 begin
     if arguments = '' then
@@ -213,28 +222,49 @@ begin
     end if;
     return array(
         select row(
-            case when arguments is null then id else nextval('_job_id_seq') end, coalesce(kind, 'task'), task,
+            coalesce(case when arguments is null then id end, nextval('_job_id_seq')), coalesce(kind, 'task'), task,
             coalesce(queue, declared_queue, ''),
             -- `run_at` is on the caller's clock, which a test's `advance` does not move.
             key, on_busy, event_id, delay, run_at + (select _clock_offset()), wake,
             coalesce(priority, declared_priority), batch_id, suppress_reports, needs, trace,
             coalesce(separate_args::json, args, 'null'),
-            context, parent_id, coalesce(expires, declared_expires), group_name)::_request
+            context, parent_id, coalesce(expires, declared_expires), group_name, depends_on)::_request
         from rows from (
             json_to_recordset(options::json) as (
                 kind text, task text, queue text, key text, on_busy text, event_id text, delay float8,
                 run_at timestamptz, wake text, priority integer, batch_id bigint,
                 suppress_reports boolean, needs smallint, trace text, context json, parent_id bigint,
-                expires float8, "group" text, id bigint, args json),
+                expires float8, "group" text, depends_on bigint[], id bigint, args json),
             string_to_table(arguments, e'\x1e')
         ) as r (
             kind, task, queue, key, on_busy, event_id, delay, run_at, wake, priority, batch_id,
-            suppress_reports, needs, trace, context, parent_id, expires, group_name, id, args, separate_args)
+            suppress_reports, needs, trace, context, parent_id, expires, group_name, depends_on, id, args,
+            separate_args)
         left join lateral (select * from _declared_task where declared_name = task offset 0) t on true);
 end $$;
 
--- The way in from Python. It takes and returns text, which behaves alike on every driver. `mode` is
--- 'caller' in a caller's transaction. In the ledger's own it is 'own', or 'notify' to tell the relays.
+-- `mode` is 'caller' in a caller's transaction, whose ID is then returned. In the ledger's own it is
+-- 'own', or 'notify' to tell the relays.
+create function _announce_accepted(mode text) returns text language plpgsql as $$
+declare
+    transaction text;
+    -- An assignment is quicker than PERFORM.
+    ignored text;
+begin
+    if mode = 'caller' then
+        -- The lock that `_notify_after` waits for. No one else ever takes it.
+        transaction := pg_current_xact_id();
+        ignored := pg_try_advisory_xact_lock(hashtextextended(transaction, 0));
+    else
+        ignored := _commit_durably();
+        if mode = 'notify' and _try_lock('notify') then
+            perform _notify_relays();
+        end if;
+    end if;
+    return transaction;
+end $$;
+
+-- The way in from Python. It takes and returns text, which behaves alike on every driver.
 -- With no `arguments`, it stores follow-ups whose run has opened a transaction since.
 create function _accept_jobs(options text, arguments text, mode text) returns text
 language plpgsql @entry as $$
@@ -242,9 +272,6 @@ declare
     shared jsonb := case when starts_with(options, '{') then options::jsonb end;
     ids text;
     answer record;
-    transaction text;
-    -- An assignment is quicker than PERFORM.
-    ignored text;
 begin
     if shared - '{kind,task,queue,context}'::text[] = '{}' then
         ids := _append_plain_jobs(
@@ -261,17 +288,7 @@ begin
         end if;
         ids := array_to_string(answer.ids, ',');
     end if;
-    if mode = 'caller' then
-        -- The lock that `_notify_after` waits for. No one else ever takes it.
-        transaction := pg_current_xact_id();
-        ignored := pg_try_advisory_xact_lock(hashtextextended(transaction, 0));
-    else
-        ignored := _commit_durably();
-        if mode = 'notify' and _try_lock('notify') then
-            perform _notify_relays();
-        end if;
-    end if;
-    return '[[' || ids || '],null,null,' || coalesce('"' || transaction || '"', 'null') || ','
+    return '[[' || ids || '],null,null,' || coalesce('"' || _announce_accepted(mode) || '"', 'null') || ','
         || extract(epoch from _now()) || ']';
 end $$;
 

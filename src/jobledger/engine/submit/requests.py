@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from datetime import UTC, datetime
+from datetime import datetime
 from itertools import islice
-from typing import Any, Generic, Literal, TypedDict, TypeVar
+from typing import Any, Generic, Literal, Protocol, TypedDict, TypeVar
 
 from pydantic_core import from_json, to_json
 
 from jobledger.checks import (
     Duration,
+    check_id,
+    check_moment,
     check_name,
     check_seconds,
     check_text,
@@ -29,8 +31,16 @@ R = TypeVar("R", covariant=True)
 # What one atomic submit may hold. A batch takes any number.
 MAX_REQUESTS = 1_000_000
 MAX_BYTES = 256 * 1024 * 1024
+MAX_PREREQUISITES = 10_000
 
 _sorted_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
+
+
+class HasId(Protocol):
+    """A job, or a snapshot of one."""
+
+    @property
+    def id(self) -> int: ...
 
 
 class SubmitOptions(TypedDict, total=False):
@@ -45,6 +55,7 @@ class SubmitOptions(TypedDict, total=False):
     expires: Duration | None
     context: Mapping[str, Any] | None
     group: str | None
+    depends_on: Iterable[HasId | int] | None
 
 
 class Request(Generic[R]):
@@ -83,13 +94,31 @@ def digest_of(request: Request[Any]) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
-def _check_run_at(what: str, value: Any) -> str:
-    if not isinstance(value, datetime) or value.utcoffset() is None:
-        raise InvalidRequest(f"{what} must be a datetime with a time zone, not {value!r}")
-    if not 1000 <= value.year < 9000:
-        raise InvalidRequest(f"{what} must be between the years 1000 and 9000, not {value!r}")
-    # Python allows offsets that Postgres does not.
-    return value.astimezone(UTC).isoformat()
+def _prerequisites(value: Any) -> dict[str, Any]:
+    """Their IDs and, for handles, the ledgers in which those IDs hold."""
+    if not isinstance(value, Iterable) or isinstance(value, str | bytes):
+        raise InvalidRequest(f"depends_on must be a list of jobs or their IDs, not {value!r}")
+    listed = list(islice(value, MAX_PREREQUISITES + 1))
+    if len(listed) > MAX_PREREQUISITES:
+        raise InvalidRequest(
+            f"a job depends on at most {MAX_PREREQUISITES:,}; for more, use a batch"
+        )
+    ids = {check_id("a job in depends_on", getattr(job, "id", job)) for job in listed}
+    stores = {job._store for job in listed if hasattr(job, "_store")}
+    ledgers = {_ledger_of(store) for store in stores if store.database.ledger_id}
+    return {"depends_on": sorted(ids), "depends_on_ledgers": sorted(ledgers)}
+
+
+def _ledger_of(store: Store) -> str:
+    return f"{store.database.ledger_id} {store.database.identity.name}"
+
+
+def _check_same_ledger(store: Store, options: str) -> None:
+    if set(from_json(options).get("depends_on_ledgers", ())) - {_ledger_of(store)}:
+        raise InvalidRequest(
+            "depends_on has a job of another database, where its ID means something else; a job "
+            "can depend only on those of its own ledger"
+        )
 
 
 def _check_event_id(what: str, value: Any) -> str:
@@ -105,7 +134,8 @@ _CHECKS: dict[str, Any] = {
     "queue": check_name,
     "group": check_name,
     "delay": check_seconds,
-    "run_at": _check_run_at,
+    "run_at": check_moment,
+    "depends_on": lambda what, value: _prerequisites(value),
     "priority": check_priority,
     "expires": lambda what, value: check_seconds(what, value, positive=True),
     "context": check_context,
@@ -122,6 +152,8 @@ def with_options(base: dict[str, Any], options: SubmitOptions) -> dict[str, Any]
             raise InvalidRequest(f"there is no option {name!r}; there are tx, {', '.join(_CHECKS)}")
         if name == "context" and value is not None and merged.get(name):
             merged[name] = merged[name] | check_context(name, value)
+        elif name == "depends_on":
+            merged |= _CHECKS[name](name, () if value is None else value)
         elif value is not None:
             merged[name] = _CHECKS[name](name, value)
         elif name in _CLEARED:
@@ -132,6 +164,10 @@ def with_options(base: dict[str, Any], options: SubmitOptions) -> dict[str, Any]
         del merged["on_busy"]
     if "on_busy" in merged and "key" not in merged:
         raise InvalidRequest("on_busy needs a key: pass key=... with it")
+    if not merged.get("depends_on", True):
+        del merged["depends_on"], merged["depends_on_ledgers"]
+    if "depends_on" in merged and "wake" in merged:
+        raise InvalidRequest("pass depends_on or wake, not both")
     if "delay" in merged and "run_at" in merged:
         raise InvalidRequest("pass delay or run_at, not both")
     return merged
@@ -182,6 +218,9 @@ def complete_options(store: Store, requests: Sequence[Request[Any]], **inherited
         inherited["trace"] = trace
     options = [request.options for request in requests]
     completed = {own: _complete_options(own, inherited, context) for own in set(options)}
+    for own in completed:
+        if '"depends_on_ledgers":' in own:
+            _check_same_ledger(store, own)
     return [completed[own] for own in options]
 
 

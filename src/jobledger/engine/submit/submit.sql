@@ -39,6 +39,7 @@ begin
             'key %L is busy and on_busy is ''reject''', answer.subject);
         when 'full' then raise configuration_limit_exceeded using message = format(
             'queue %L holds its max_pending jobs; try again later', answer.subject);
+        when 'unknown' then raise no_data_found using message = format('there is no job %s to depend on', answer.subject);
         else return abs(answer.ids[1]);
     end case;
 end $$;
@@ -47,7 +48,8 @@ create function submit(
     task text, args text default '{}', key text default null, event_id text default null,
     queue text default null, priority integer default null, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null,
-    context jsonb default null, expires interval default null, group_name text default null
+    context jsonb default null, expires interval default null, group_name text default null,
+    depends_on bigint[] default null
 ) returns bigint language plpgsql @entry as $$
 declare
     reserved text[] := '{}'::text[]
@@ -75,7 +77,13 @@ begin
         perform _raise_invalid('expires must be above 0 and at most 1,000 years');
     elsif priority = -2147483648 then
         perform _raise_invalid('priority must be from -2147483647 to 2147483647');
-    elsif num_nonnulls(key, event_id, delay, run_at, wake, priority, expires, group_name) = 0 then
+    elsif cardinality(depends_on) > 10000 or array_ndims(depends_on) > 1 then
+        perform _raise_invalid('depends_on is a flat array of at most 10,000 job IDs; for more, use a batch');
+    elsif array_position(depends_on, null) is not null then
+        perform _raise_invalid('depends_on holds a null; pass only job IDs');
+    elsif depends_on <> '{}' and wake is not null then
+        perform _raise_invalid('pass depends_on or wake, not both');
+    elsif num_nonnulls(key, event_id, delay, run_at, wake, priority, expires, group_name, depends_on) = 0 then
         plain_id := _append_plain_jobs(
             'task', task, _check_text('a queue name', queue, 200), _check_value(args), null, checked_context);
     end if;
@@ -84,7 +92,7 @@ begin
             'task', task, 'queue', queue, 'key', key, 'event_id', event_id, 'priority', priority,
             'delay', extract(epoch from delay), 'run_at', run_at,
             'on_busy', nullif(on_busy, 'queue'), 'wake', wake, 'context', checked_context,
-            'expires', extract(epoch from expires), 'group', group_name),
+            'expires', extract(epoch from expires), 'group', group_name, 'depends_on', depends_on),
         args::json));
 end $$;
 
@@ -94,14 +102,16 @@ create function submit(
     task text, args anyelement, key text default null, event_id text default null,
     queue text default null, priority integer default null, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null,
-    context jsonb default null, expires interval default null, group_name text default null
+    context jsonb default null, expires interval default null, group_name text default null,
+    depends_on bigint[] default null
 ) returns bigint language plpgsql set search_path from current as $$
 begin
     return submit(
-        task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake, context, expires, group_name);
+        task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake, context, expires, group_name,
+        depends_on);
 end $$;
 
-comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text, jsonb, interval, text)
+comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text, jsonb, interval, text, bigint[])
 is 'Accepts a job in the calling transaction and returns its ID.';
 
 grant execute on function submit to submit;

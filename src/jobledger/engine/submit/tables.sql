@@ -32,11 +32,12 @@ create index _job_by_event on _job (event_id) where event_id is not null;
 
 create type _stage as enum (
     'ready',     -- any relay that serves it may claim it
-    'timer',     -- not due yet
+    'timer',     -- not due yet; or, with `waits_for`, suspended until a deadline
     'waiting',   -- for its turn on its key
     'held',      -- for an operator
     'merged',    -- for the result of `merged_into`
-    'suspended'  -- for what `waits_for` names
+    'suspended', -- for what `waits_for` names
+    'stopping'   -- for its children to end; it is then cancelled
 );
 
 -- Each pending job that is not running.
@@ -71,7 +72,9 @@ create table _outbox (
     -- How far the feature for which it waits has come with it.
     resume_after text collate "C",
     wake text,
-    expires_at timestamptz
+    expires_at timestamptz,
+    -- Why a job that is stopping was cancelled.
+    stop_reason text
 ) with (@busy);
 create index _outbox_bounded on _outbox (queue) where bounded;
 

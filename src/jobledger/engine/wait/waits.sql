@@ -1,5 +1,6 @@
 -- A suspended job is in the outbox, and no relay claims it. `waits_for` says what it waits for. The
--- feature that owns that word resumes the job or settles it; cancel works as on any other job.
+-- feature that owns that word resumes the job or settles it; cancel works as on any other job. A job
+-- with a deadline is a timer meanwhile, and so resumes by itself.
 
 -- What each job of this kind waits for from the start; null for one that a handler runs.
 create function _first_wait(kind text) returns text language sql immutable as $$
@@ -31,26 +32,39 @@ begin
     where job_id = any(job_ids);
 end $$;
 
--- Lets those of the jobs that wait for `reason` go on, and returns them. It skips locked ones.
+-- Lets those of the jobs that wait for `reason`, or with null for anything, go on, and returns them. It
+-- skips locked ones. One that does not have its key joins the end of that key's line.
 create function _resume_jobs(job_ids bigint[], reason text) returns bigint[] language plpgsql as $$
 declare
     resumed_at timestamptz := _now();
     resumed_ids bigint[];
 begin
     with resumed as (
-        update _outbox e set revision = revision + 1, waits_for = _first_wait(j.kind),
-            stage = _stage_for(_first_wait(j.kind), e.due_at > resumed_at, e.key is null or exists (
-                select from _key_owner o where o.key = e.key and o.job_id = e.job_id offset 0))
-        from unnest(job_ids) as i (id),
+        update _outbox e set revision = revision + 1, waits_for = _first_wait(j.kind), due_at = t.due,
+            stage = _stage_for(_first_wait(j.kind), t.due > resumed_at, t.has_turn),
+            position = case when t.has_turn then e.position else nextval('_job_id_seq') end,
+            -- It counts from when the job first falls due.
+            expires_at = j.expires_at + (t.due - e.due_at)
+        from (select unnest(job_ids) order by 1) as i (id),
             lateral (
-                select ctid from _outbox where job_id = i.id and waits_for is not distinct from reason
-                for update skip locked) locked,
-            lateral (select kind from _job where id = i.id offset 0) j
+                select ctid, stage, due_at, key from _outbox
+                where job_id = i.id and waits_for || '' = coalesce(reason, waits_for) for update skip locked) locked,
+            lateral (select kind, expires_at from _job where id = i.id offset 0) j,
+            lateral (
+                -- A timer's time is its deadline, which no longer counts.
+                select case when locked.stage = 'timer' then resumed_at else greatest(locked.due_at, resumed_at) end as due,
+                    locked.key is null or exists (
+                        select from _key_owner o where o.key = locked.key and o.job_id = i.id offset 0) as has_turn
+                offset 0) t
         where e.ctid = locked.ctid
-        returning e.job_id, e.stage, e.key, e.on_busy
+        returning e.job_id, e.stage, e.key, e.on_busy, e.expires_at
     ), noticed as (
         insert into _notice (kind, key, job_id)
         select _arrival_notice(on_busy), key, job_id from resumed where stage = 'waiting'
+    ), postponed as (
+        update _job j set expires_at = r.expires_at
+        from resumed r, lateral (select ctid from _job where id = r.job_id and r.expires_at is not null offset 0) found
+        where j.ctid = found.ctid
     )
     select array(select job_id from resumed) into resumed_ids;
     return resumed_ids;
@@ -68,7 +82,8 @@ begin
         where e.waits_for = reason group by e.revision
     loop
         perform _write_decision(
-            (_core_decision('complete suspended f f') || jsonb_build_object('revision', alike.revision))::json,
+            (_core_decision(_situation('complete', 'suspended', false, false, false))
+                || jsonb_build_object('revision', alike.revision))::json,
             alike.ids);
     end loop;
 end $$;

@@ -17,6 +17,7 @@ _NO_RESULT = Change(DONE)
 _INSTEAD = {
     "args": "the handler's rows are their arguments",
     "step": "write through run.db, or submit a job of an ordinary task for work that needs steps",
+    "wait": "use an ordinary task for work that sleeps, or waits for signals or children",
     "emit": "return a result for each row, or use an ordinary task",
     "progress": "put the jobs in a batch and read its counts, or use an ordinary task",
 }
@@ -56,8 +57,9 @@ class BulkCall(Execution):
         instead = _INSTEAD.get(
             member, "run.jobs has each job's ID, key, attempt and idempotency key"
         )
+        subject = "a wait" if member == "wait" else f"run.{member}"
         raise Fail(
-            f"run.{member} is about one job, and a call of the bulk task {self.spec.name} serves "
+            f"{subject} is about one job, and a call of the bulk task {self.spec.name} serves "
             f"many; {instead}"
         )
 

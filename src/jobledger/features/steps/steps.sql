@@ -50,16 +50,18 @@ begin
     end if;
 end $$;
 
--- The job's checkpoints, or the one of this name. Past `max_bytes`, the results are left out.
-create function _read_checkpoints(job bigint, step text, max_bytes bigint) returns table (name text, result text)
-language plpgsql @entry as $$
+-- The job's checkpoints, or the one of this name. Past `max_bytes`, the results are left empty.
+create function _read_checkpoints(job bigint, step text, max_bytes bigint)
+returns table (name text, kind text, result text) language plpgsql @entry as $$
 begin
     if step is not null then
-        return query select c.name::text collate "default", c.result::text from _checkpoint c where job_id = job and c.name = step;
+        return query
+        select c.name::text collate "default", coalesce(c.kind, 'step'), c.result::text
+        from _checkpoint c where job_id = job and c.name = step;
     else
         return query
-        select c.name::text collate "default",
-            case when sum(octet_length(c.result::text)) over (order by c.name) <= max_bytes then c.result::text end
+        select c.name::text collate "default", coalesce(c.kind, 'step'),
+            case when sum(octet_length(c.result::text)) over (order by c.name) <= max_bytes then c.result::text else '' end
         from _checkpoint c where job_id = job;
     end if;
 end $$;
@@ -80,13 +82,16 @@ begin
             select string_agg(quote_literal(name), ', ')
             from (select name from _checkpoint where job_id = job order by recorded_at limit 20) s), 'none')));
     end if;
+    perform _forget_waits(job);
     return forgotten;
 end $$;
 
 create view steps as
-select job_id, name, generation, recorded_at, case when _shows_payloads() then result end as result
+select job_id, name, generation, recorded_at, case when _shows_payloads() then result end as result,
+    coalesce(kind, 'step') as kind
 from (table _checkpoint) read_only;
 
 comment on view steps is 'The steps that handlers have recorded, and will not run again.';
+comment on column steps.kind is 'step, or how a wait ended: sleep, signal, timeout or children.';
 
 grant select on steps to read, repair;

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 # How long clients get to close, and leftover tasks to end.
 CLOSE_WAIT, CANCEL_WAIT = 6.0, 0.25
+LEFT_OPEN = "the event loop of async handlers is blocked, so its connections are left open"
 
 
 def run_loop(loop: asyncio.AbstractEventLoop, main: Awaitable[object]) -> None:
@@ -90,7 +91,10 @@ class HandlerLoop:
         for close in closes:
             if self._loop is None or self._loop.is_closed():
                 await close()
-            elif not self.is_blocked:
+            elif self.is_blocked:
+                log_safely(logging.WARNING, LEFT_OPEN, ())
+                break
+            else:
                 closing = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(close(), self._loop))
                 with suppress(TimeoutError):
                     await asyncio.wait_for(closing, CLOSE_WAIT)

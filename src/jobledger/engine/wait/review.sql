@@ -1,0 +1,197 @@
+-- Finding out which suspended jobs can go on.
+--
+-- Whatever may end a wait leaves a notice in its own transaction, and so does each suspension. A review
+-- deletes the notice and then looks, in a later statement. So the later of the two notices sees both.
+
+create function _take_notices(of_kind text, max_rows integer, chosen bigint[]) returns setof _notice
+language plpgsql as $$
+begin
+    return query
+    delete from _notice where ctid = any(case when chosen is null
+        then array(select ctid from _notice where kind = of_kind order by kind, id limit max_rows)
+        else array(select ctid from _notice where id = any(chosen) and kind || '' = of_kind) end)
+    returning *;
+end $$;
+
+-- Turns notices of ended jobs into notices for their dependants. `job_id` says how far one has come.
+create function _notice_dependants(max_rows integer, chosen bigint[]) returns integer language plpgsql as $$
+declare
+    taken _notice[] := array(select n from _take_notices('dependants', max_rows, chosen) n);
+    share integer := 5 * max_rows / greatest(cardinality(taken), 1);
+begin
+    if taken <> '{}' then
+        insert into _notice (kind, job_id, subject_id)
+        select added.* from unnest(taken) n,
+            lateral (
+                select array(
+                    select job_id from _awaited_job
+                    where awaited_id = n.subject_id and job_id > coalesce(n.job_id, 0)
+                    order by awaited_id, job_id limit share) as ids
+                offset 0) page,
+            lateral (
+                select 'review', unnest(ids), null::bigint
+                union all
+                select 'dependants', ids[share], n.subject_id where cardinality(ids) = share) added;
+    end if;
+    return cardinality(taken);
+end $$;
+
+-- The jobs through which this one waits for itself, if there are at most 64.
+create function _find_cycle(first_id bigint, blocker_id bigint) returns bigint[] language plpgsql stable as $$
+declare
+    path bigint[] := array[first_id];
+    next_id bigint := blocker_id;
+begin
+    while next_id <> all(path) and cardinality(path) < 64 loop
+        path := path || next_id;
+        next_id := (
+            select coalesce(
+                e.merged_into,
+                (select job_id from _key_owner where key = e.key and job_id <> e.job_id),
+                (select blocker from _wait
+                    where job_id = e.job_id and ended_at is null and generation = e.generation and kind = e.waits_for))
+            from _outbox e where job_id = next_id);
+    end loop;
+    return case when next_id = first_id then path end;
+end $$;
+
+-- Whether the job's end is sure to see every dependant that has committed by now. It is not if that
+-- end is being written already.
+create function _is_yet_to_end(id bigint) returns boolean language plpgsql as $$
+begin
+    return exists (select from _outbox where job_id = id for key share skip locked)
+        or exists (select from _live_run where job_id = id for key share skip locked);
+end $$;
+
+-- The next jobs to cancel for those of these that are being cancelled: their children, and then
+-- themselves. Each is [job, revision, reason].
+create function _list_cancels(ids bigint[], max_rows integer) returns table (parent_id bigint, cancel jsonb)
+language plpgsql stable as $$
+begin
+    return query
+    select i.id, c.item
+    from unnest(ids) as i (id), lateral (select stage, state from _job_state where job_id = i.id limit 1) parent,
+        lateral (
+            select jsonb_build_array(child_id, s.revision, _orphan_reason()) as item
+            from _pending_child p, lateral (select * from _job_state where job_id = child_id limit 1) s
+            where p.job_id = i.id and s.stop is distinct from 'cancel' and s.stage is distinct from 'stopping'
+            union all
+            select jsonb_build_array(job_id, revision, stop_reason) from _outbox
+            where job_id = i.id and not exists (select from _pending_child where job_id = i.id offset 0)
+            offset 0) c
+    where parent.stage = 'stopping' or parent.state = 'cancelled'
+    limit max_rows;
+end $$;
+
+-- Reviews the jobs of the `chosen` notices, or else of the oldest, and resumes those that can go on.
+-- `cancels` are for the core to decide; their notices stay until that has been written. One relay
+-- reviews at a time, so that whichever review closes a cycle sees all of it.
+create function _review_waits(max_rows integer, chosen bigint[] default null, out handled integer, out cancels jsonb)
+language plpgsql @entry as $$
+declare
+    noticed bigint[];
+    locked bigint[];
+    -- The jobs to review again: because of someone else's lock, or for another reason.
+    blocked bigint[];
+    later bigint[];
+    -- Those that are not suspended, and may be being cancelled.
+    others bigint[];
+    parents bigint[];
+    satisfied bigint[] := '{}';
+    dependants bigint[] := '{}';
+    -- Of awaited jobs.
+    budget integer := 50 * max_rows;
+    suspended record;
+    w _wait;
+    lost text;
+    pending bigint;
+begin
+    handled := 0;
+    if not _try_lock('waits') then
+        return;
+    end if;
+    handled := _notice_dependants(max_rows, chosen);
+    noticed := array(select distinct job_id from _take_notices('review', max_rows, chosen) order by 1);
+    locked := array(
+        select id from unnest(noticed) as i (id),
+            lateral (select from _outbox where job_id = i.id and waits_for is not null for update skip locked) e);
+    others := array(select unnest(noticed) except select unnest(locked));
+    -- A job that has merged leaves its waits to its target.
+    select array_agg(id) filter (where e.waits_for is not null), array_agg(merged_into) filter (where merged_into > 0)
+    into blocked, later
+    from unnest(others) as i (id), lateral (select merged_into, waits_for from _outbox where job_id = i.id offset 0) e;
+
+    select coalesce(jsonb_agg(cancel), '[]'), array_agg(distinct parent_id) into cancels, parents
+    from _list_cancels(others, 10 * max_rows);
+    -- A cancel has yet to be written, and may meet a lock.
+    blocked := blocked || parents;
+    later := later || case when jsonb_array_length(cancels) = 10 * max_rows then others end;
+
+    for suspended in
+        select e.revision, its.wait from unnest(locked) as i (id),
+            lateral (select generation, revision from _outbox where job_id = i.id offset 0) e,
+            lateral (
+                select _wait as wait from _wait
+                where job_id = i.id and ended_at is null and generation = e.generation offset 0) its
+    loop
+        w := suspended.wait;
+        if budget <= 0 then
+            later := later || w.job_id;
+            continue;
+        end if;
+        budget := budget - w.awaited;
+        if w.awaited = 0 then
+            if false
+                or @each(wait_can_end)(w)
+            then
+                satisfied := satisfied || w.job_id;
+            end if;
+            continue;
+        end if;
+        -- From one snapshot, so that a prerequisite that fails or is retried is not taken for done.
+        select _find_blocker(w), case when w.name = '' then _find_lost_prerequisite(w.job_id) end into pending, lost;
+        if lost is not null then
+            cancels := cancels || jsonb_build_array(jsonb_build_array(w.job_id, suspended.revision, lost));
+            blocked := blocked || w.job_id;
+        elsif pending is null and w.name = '' then
+            dependants := dependants || w.job_id;
+        elsif pending is null then
+            satisfied := satisfied || w.job_id;
+        elsif w.name = '' and not _is_yet_to_end(pending) then
+            blocked := blocked || w.job_id;
+        else
+            perform _set_blocker(w, pending);
+        end if;
+    end loop;
+
+    if dependants <> '{}' then
+        update _wait set ended_at = (select _now()), in_cycle = false where job_id = any(dependants) and name = '';
+    end if;
+    perform _resume_jobs(satisfied || dependants, null);
+    insert into _notice (kind, job_id, state)
+    select 'review', id, max(state) from (select unnest(later), null union select unnest(blocked), 'locked') as n (id, state)
+    group by id order by id;
+    handled := handled + (select count(*) from (select unnest(noticed) except select unnest(later || blocked)) done);
+end $$;
+
+create function _set_blocker(w _wait, pending bigint) returns void language plpgsql as $$
+declare
+    is_in_cycle boolean := _find_cycle(w.job_id, pending) is not null;
+begin
+    if (pending, is_in_cycle) is distinct from (w.blocker, w.in_cycle) then
+        update _wait set blocker = pending, in_cycle = is_in_cycle where job_id = w.job_id and name = w.name;
+    end if;
+end $$;
+
+-- For a relay whose review was refused: see `Step` in engine/store.py. A job's ID serves as the key.
+create function _list_wait_notices(max_rows integer, skipped bigint[], skipped_keys text[])
+returns setof _due_item language plpgsql stable @entry as $$
+begin
+    return query
+    select n.id, n.job::text, 'job ' || n.job
+    from unnest('{dependants,review}'::text[]) as k (wanted), lateral (
+        select id, coalesce(subject_id, job_id) as job from _notice
+        where kind = k.wanted collate "C" and coalesce(subject_id, job_id)::text <> all(skipped_keys)
+        order by kind, id limit max_rows) n
+    order by n.id;
+end $$;

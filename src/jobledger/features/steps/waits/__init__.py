@@ -1,0 +1,1 @@
+"""Steps that may have to wait: for a time, for a signal or for children."""
