@@ -9,7 +9,7 @@ import pytest
 from sqlalchemy import NullPool, create_engine, event, make_url, text
 from sqlalchemy.orm import Session, sessionmaker
 
-from jobledger import InvalidRequest, Ledger, current_run
+from jobledger import InvalidRequest, JobNotFound, Ledger, current_run
 from jobledger.testing import advance, drain, submitted, temporary_ledger
 from tests.commands import invoke
 
@@ -39,6 +39,16 @@ def test_each_database_has_its_own_jobs_handles_and_event_ids(ledger, eu, eu_url
     drain(eu)
     assert (there.result(0), here.snapshot().state) == (2, "pending")
     assert (here.cancel(), there.snapshot().state) == ("cancelled", "done")
+
+
+def test_a_handle_does_not_follow_configure(ledger, eu, eu_url, postgres_url, add):
+    namesake, job = add.using(ledger=eu).submit(1), add.submit(2)
+    ledger.configure(eu_url)
+    for look in (lambda: job.result(0), job.snapshot, job.cancel):
+        with pytest.raises(JobNotFound, match="before configure"):
+            look()
+    ledger.configure(postgres_url)
+    assert (job.cancel(), namesake.snapshot().state) == ("cancelled", "pending")
 
 
 @pytest.mark.parametrize("by_url", [False, True], ids=["on", "--url"])

@@ -14,7 +14,7 @@ from jobledger.engine.results.results import AwaitedJob, End, not_found
 from jobledger.engine.store import UNSET, Store
 from jobledger.engine.submit.accept import NO_RECEIPT, Receipt, accept_jobs
 from jobledger.engine.submit.requests import Request
-from jobledger.errors import JobCancelled, JobFailed
+from jobledger.errors import JobCancelled, JobFailed, JobNotFound
 from jobledger.features.steps.waits.signals import Signal
 from jobledger.features.streams.reading import Chunk, chunks_of, next_page
 from jobledger.features.streams.streams import Progress
@@ -60,12 +60,24 @@ where id = %s and date_part('epoch', accepted_at) <= coalesce(%s::float8, 'infin
 class Job(Generic[R]):
     """`duplicate` is true if the submit replayed an event ID, and so gave the first job."""
 
-    __slots__ = ("_receipt", "_store", "duplicate", "id")
+    __slots__ = ("_kept_receipt", "_store", "duplicate", "id")
 
     def __init__(self, store: Store, signed_id: int, receipt: Receipt = NO_RECEIPT) -> None:
         self.id = abs(signed_id)
         self.duplicate = signed_id < 0
-        self._store, self._receipt = store, receipt
+        self._store, self._kept_receipt = store, receipt
+
+    @property
+    def _receipt(self) -> Receipt:
+        database, accepted_in = self._store.database, self._kept_receipt.ledger_id
+        if accepted_in and accepted_in != database.ledger_id:
+            database.check()
+            if accepted_in != database.ledger_id:
+                raise JobNotFound(
+                    f"job {self.id} is in the database that the ledger had before configure(); to "
+                    "use two at once, make the second with ledger.on(url)"
+                )
+        return self._kept_receipt
 
     def __repr__(self) -> str:
         return f"Job({self.id})"

@@ -22,6 +22,8 @@ class Receipt(NamedTuple):
     accepted_by: float | None = None
     # For a follow-up: whether its run has yet to commit or to drop it.
     is_pending: Callable[[], bool] | None = None
+    # The ID of the ledger that accepted it, since `configure` may name another afterwards.
+    ledger_id: str = ""
 
 
 NO_RECEIPT = Receipt()
@@ -54,7 +56,8 @@ def read_acceptance(store: Store, answer: str, notifies: bool) -> tuple[list[int
     notifier.record_newest(ids[-1])
     if notifies and transaction is not None:
         notifier.notify(after=transaction)
-    return ids, Receipt(transaction, threading.get_ident(), accepted_by)
+    ledger_id = store.database.ledger_id
+    return ids, Receipt(transaction, threading.get_ident(), accepted_by, None, ledger_id)
 
 
 def refusal_error(refusal: str, subject: str) -> LedgerError:
