@@ -16,7 +16,7 @@ from jobledger.testing.postgres import free_port
 DEFAULT = ["draining", "submitting", "latency", "history"]
 OTHERS = [
     "django_orm",
-    *("recovery", "keys", "messages", "operating", "agents", "variations", "interfaces"),
+    *("recovery", "keys", "groups", "messages", "operating", "agents", "variations", "interfaces"),
     *("migrating", "pathological", "production", "recording", "scheduling", "soak", "waiting"),
 ]
 SETTINGS = {"shared_buffers": "1GB", "max_connections": 200, "max_wal_size": "4GB"}

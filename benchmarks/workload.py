@@ -46,6 +46,16 @@ async def limited(n: int, text: str) -> None:
     pass
 
 
+@ledger.task(group_concurrency=5, group_rate=(10, 1))
+async def group_limited(n: int, text: str) -> None:
+    pass
+
+
+@ledger.task(name="hourly", group_rate=(1, 3600))
+async def hourly() -> None:
+    pass
+
+
 @ledger.task
 async def wait(seconds: float) -> None:
     await asyncio.sleep(seconds)

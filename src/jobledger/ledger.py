@@ -22,6 +22,7 @@ from jobledger.db.database import Database
 from jobledger.db.own_threads import in_own_thread
 from jobledger.delivery import Destination
 from jobledger.engine.admit import admission
+from jobledger.engine.groups import lines
 from jobledger.engine.settle.lookups import RELEASE
 from jobledger.engine.store import UNSET, Feature, Store
 from jobledger.engine.submit.context import carry
@@ -54,7 +55,8 @@ if TYPE_CHECKING:
 
 # Everything that gives relays background work. A feature's SQL needs no such entry.
 FEATURES: list[Feature] = [
-    part.background_work for part in (routing, admission, review, batches, scheduler, retention)
+    part.background_work
+    for part in (routing, admission, review, lines, batches, scheduler, retention)
 ]
 
 P = ParamSpec("P")

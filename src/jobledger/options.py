@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from jobledger.checks import MAX_COUNT, Duration, check_count, check_name, check_seconds, check_word
 from jobledger.core.retry import Backoff, Policy
@@ -23,6 +23,16 @@ class TaskOptions(TypedDict, total=False):
     on_failure: Literal["continue", "hold"]
     global_concurrency: int | None
     global_rate: float | tuple[int, Duration] | None
+    group_concurrency: int | None
+    group_rate: float | tuple[int, Duration] | None
+
+
+class GroupLimits(NamedTuple):
+    """For each group's jobs of one task."""
+
+    concurrency: int | None = None
+    rate: int | None = None
+    period: float | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,7 @@ class Rules:
     retry_on: tuple[type[BaseException], ...] | None = None
     priority: int = 0
     expires: float | None = None
+    group_limits: GroupLimits | None = None
 
     @property
     def limited(self) -> bool:
@@ -74,11 +85,22 @@ def rules_from(options: TaskOptions) -> Rules:
         check_seconds("stop_grace", options.get("stop_grace", Rules.stop_grace)),
         isolation is not None and bool(check_word("isolation", isolation, "process")),
         None if concurrency is None else check_count("global_concurrency", concurrency),
-        *_rate(options.get("global_rate")),
+        *_rate("global_rate", options.get("global_rate")),
         retry_on=_error_types(options.get("retry_on")),
         priority=check_priority("priority", options.get("priority", 0)),
         expires=None if expires is None else check_seconds("expires", expires, positive=True),
+        group_limits=check_group_limits(
+            options.get("group_concurrency"), options.get("group_rate"), "group_"
+        ),
     )
+
+
+def check_group_limits(concurrency: Any, rate: Any, prefix: str = "") -> GroupLimits | None:
+    limits = GroupLimits(
+        None if concurrency is None else check_count(f"{prefix}concurrency", concurrency),
+        *_rate(f"{prefix}rate", rate),
+    )
+    return limits if any(limits) else None
 
 
 def check_priority(what: str, value: Any) -> int:
@@ -106,22 +128,22 @@ def _error_types(given: Any) -> tuple[type[BaseException], ...] | None:
     return kinds
 
 
-def _rate(rate: Any) -> tuple[int | None, float | None]:
+def _rate(what: str, rate: Any) -> tuple[int | None, float | None]:
     if rate is None:
         return None, None
     if isinstance(rate, tuple) and len(rate) == 2:
-        starts = check_count("global_rate's count", rate[0])
-        return starts, check_seconds("global_rate's period", rate[1], positive=True)
+        starts = check_count(f"{what}'s count", rate[0])
+        return starts, check_seconds(f"{what}'s period", rate[1], positive=True)
     if isinstance(rate, bool) or not isinstance(rate, int | float) or not 1e-9 < rate < 1e9:
-        raise InvalidRequest(
-            f"global_rate must be starts a second, or (starts, period), not {rate!r}"
-        )
+        raise InvalidRequest(f"{what} must be starts a second, or (starts, period), not {rate!r}")
     starts = max(1, int(rate))
     return starts, starts / rate
 
 
 def stored_options(rules: Rules, **more: Any) -> dict[str, Any]:
     """The rules as the database keeps them, for recovery and for the views."""
+    if limits := rules.group_limits:
+        more |= {f"group_{name}": value for name, value in limits._asdict().items()}
     return {
         **rules.submit_options,
         **rules.policy._asdict(),

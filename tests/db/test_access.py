@@ -126,6 +126,8 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
             "_find_token",
             "_read_clock",
             "_count_backlog",
+            "_count_groups",
+            "_group_wait",
             "_find_faults",
             "_read_health",
             *("_find_jobs", "_count_jobs", "_last_job_id", "_list_names", "_sample_job"),

@@ -4,6 +4,7 @@ from jobledger.admin.access import TokenRow as TokenRow
 from jobledger.admin.api import Admin as Admin
 from jobledger.admin.doctor import Finding as Finding
 from jobledger.admin.filters import JobFilters as JobFilters
+from jobledger.admin.groups import GroupRow as GroupRow
 from jobledger.admin.orphans import OrphanGroup as OrphanGroup
 from jobledger.admin.recovery import Recovery as Recovery
 from jobledger.admin.rows import AuditRow as AuditRow

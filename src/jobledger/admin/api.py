@@ -7,6 +7,7 @@ from typing import IO
 
 from jobledger.admin.access import Access
 from jobledger.admin.doctor import Doctor
+from jobledger.admin.groups import Groups
 from jobledger.admin.orphans import RecoveryOptions
 from jobledger.admin.recovery import Recovery
 from jobledger.admin.repairs import Repairs
@@ -20,7 +21,7 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.batches.importing import Imported, import_lines
 
 
-class Admin(Access, Repairs, Statistics, Retention, ScheduleQueries, Doctor):
+class Admin(Access, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doctor):
     """Everything that the command line and the dashboard do. Provisional. Each method blocks."""
 
     def recovery(

@@ -28,9 +28,13 @@ select e.job_id, e.revision, e.generation, e.failures, e.crashes, e.due_at, e.me
             where o.job_id <> e.job_id) end,
         _pause_of((select _read_pauses()), e.task, coalesce(nullif(e.queue, ''), 'default')),
         case
+            when e.group_name is not null and _group_wait(e.group_name, e.task, e.queue, e.needs) = 'paused group'
+                then 'paused group'
             when not _is_served((select _served_queues()) -> e.task, e.queue, e.needs)
                 then 'unserved: no live relay or agent takes this task from this queue'
-            else coalesce('limit: ' || ((select _reached_limits()) ->> e.task), 'ready for a free worker')
+            else coalesce(
+                case when e.group_name is not null then _group_wait(e.group_name, e.task, e.queue, e.needs) end,
+                'limit: ' || ((select _reached_limits()) ->> e.task), 'ready for a free worker')
         end)
     end collate "default" as waiting_on
 from _outbox e;

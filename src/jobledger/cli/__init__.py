@@ -7,6 +7,7 @@ import click
 
 from jobledger.cli import (
     demo,
+    groups,
     jobs,
     maintenance,
     recover,
@@ -24,6 +25,7 @@ from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 COMMANDS = [
     *(maintenance.migrate, relay.relay, demo.demo, jobs.submit, status.status, jobs.jobs),
     *(jobs.show, repairs.cancel, repairs.retry, recover.recover, repairs.pause, repairs.resume),
+    *(groups.groups, groups.pause_group, groups.resume_group, groups.limit_group),
     *(maintenance.prune, maintenance.retention, maintenance.doctor, serve.serve),
     schedules.schedules,
     tokens.token,

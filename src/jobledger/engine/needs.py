@@ -9,6 +9,7 @@ class Needs(IntFlag):
 
     ISOLATION = 1
     SEPARATION = 2
+    GROUP = 4
 
 
 ALL_NEEDS = sum(Needs)

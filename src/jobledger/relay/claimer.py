@@ -9,7 +9,12 @@ from operator import attrgetter
 from jobledger.clock import monotonic
 from jobledger.core.outcomes import StopCause
 from jobledger.db.operation import Operation, call
-from jobledger.engine.claim.claims import assign_queues, claim_jobs, survey_outbox
+from jobledger.engine.claim.claims import (
+    any_group_limited,
+    assign_queues,
+    claim_jobs,
+    survey_outbox,
+)
 from jobledger.engine.claim.lanes import Lane, Lanes
 from jobledger.engine.leases.incarnations import list_live_runs
 from jobledger.engine.settle.writing import LaneHead, RunRef, change_runs
@@ -143,7 +148,7 @@ class Claimer:
         self._survey_lanes = [head for head in survey.lanes if head[:3] in self._lanes.open]
         wait = self._poll_gap()
         if lanes := self._lanes.open.values():
-            is_limited = any(lane.rules.limited for lane in lanes)
+            is_limited = any(lane.is_limited for lane in lanes)
             wait = tuning.busy_poll if is_limited else max(wait, tuning.busy_poll)
         if survey.seconds_to_timer is not None and survey.seconds_to_timer > 0:
             wait = min(wait, max(survey.seconds_to_timer, FIRST_POLL))
@@ -209,6 +214,7 @@ class Claimer:
                     # Those quotas count calls, and a call of a bulk task takes many jobs.
                     if (size := call_size(self._tasks[lane.task], lane.needs)) > 1:
                         lane.quota = size * min(lane.quota, max(1, MAX_PER_CLAIM // size))
+                        lane.call_size = size
                 plan += [(lane, pool) for lane in chosen]
         return _one_lane_for_each_limit(plan) if len(lanes_of) > 1 else plan
 
@@ -227,15 +233,15 @@ class Claimer:
         if len(plan) > 1:
             # Each pool gets its jobs together, and still in the order of their priorities.
             claims.sort(key=lambda claim: id(plan[claim.lane][1]))
-        for number, taken in groupby(claims, attrgetter("lane")):
-            lane, pool = plan[number]
+        for number, of_lane in groupby(claims, attrgetter("lane")):
+            (lane, pool), taken = plan[number], list(of_lane)
             spec = self._tasks[lane.task]
-            at_once = lane.starts_at_once
+            at_once = lane.starts_at_once or (lane.has_groups and any_group_limited(taken))
             if spec.bulk and not stop:
                 size = call_size(spec, lane.needs)
-                self._dispatcher.gather(context, spec, list(taken), pool, size, at_once)
+                self._dispatcher.gather(context, spec, taken, pool, size, at_once)
             else:
-                self._dispatcher.dispatch(context, spec, list(taken), pool, at_once, stop)
+                self._dispatcher.dispatch(context, spec, taken, pool, at_once, stop)
         if claims:
             self._active_at, self._found_nothing = monotonic(), False
             self._survey_soon_if_drained()
@@ -260,5 +266,6 @@ def _one_lane_for_each_limit(plan: list[tuple[Lane, Pool]]) -> list[tuple[Lane, 
     """A claim reads a task's limit once for each lane, and suspects have a lane in another pool."""
     oldest: dict[str, Lane] = {}
     for lane in sorted((lane for lane, _ in plan), key=attrgetter("cursor")):
-        oldest.setdefault(lane.task, lane)
-    return [each for each in plan if not each[0].rules.limited or oldest[each[0].task] is each[0]]
+        if lane.reads_limits:
+            oldest.setdefault(lane.task, lane)
+    return [each for each in plan if not each[0].reads_limits or oldest[each[0].task] is each[0]]

@@ -137,8 +137,13 @@ class Execution(Scope):
 
     @property
     def is_exclusive(self) -> bool:
-        """Whether a key or a fleet limit forbids it to overlap a successor."""
-        return self.spec.rules.limited or self.has_key
+        """Whether a key or a limit forbids it to overlap a successor."""
+        return self.is_limited or self.has_key
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether it counts against a limit of its task or its group."""
+        return self.spec.rules.limited or bool(self.claims[0].group_limited)
 
     def passed_on(self, store: Store) -> dict[str, Any]:
         claim = self.claims[0]

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from jobledger.clock import monotonic
 from jobledger.core.decisions import Command, Ended
 from jobledger.core.outcomes import Outcome
-from jobledger.engine.claim.claims import Claim
+from jobledger.engine.claim.claims import Claim, any_group_limited
 from jobledger.engine.settle.writing import Change, LaneHead, change_runs, write_changes
 from jobledger.errors import LedgerError
 from jobledger.relay.connections import RelayConnections
@@ -99,7 +99,7 @@ class Settler:
         for execution in finished:
             if execution.committed:
                 self._dispatcher.forget(execution.claims)
-                self._on_written(execution.lanes, execution.spec.rules.limited)
+                self._on_written(execution.lanes, execution.is_limited)
                 continue
             for number, claim in enumerate(execution.claims):
                 change, counts = execution.ends[number], claim.counts and tuple(claim.counts)
@@ -139,7 +139,7 @@ class Settler:
             }
             claims = tuple(claim for claim in claims if claim.job_id not in missed)
         self._dispatcher.forget(claims)
-        self._on_written(written.lanes, rules.limited)
+        self._on_written(written.lanes, rules.limited or any_group_limited(claims))
 
     async def _reload_and_write(self, items: list[Item]) -> None:
         changes = {execution.run_ref(claim): change for execution, claim, change in items}

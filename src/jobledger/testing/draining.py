@@ -16,7 +16,7 @@ from jobledger.db.greenlets import in_greenlet, wait_on_loop
 from jobledger.db.operation import Operation
 from jobledger.delivery import Message
 from jobledger.engine.claim.claims import MAX_CLAIM_BYTES, assign_queues, claim_jobs, survey_outbox
-from jobledger.engine.claim.lanes import Lane, Lanes
+from jobledger.engine.claim.lanes import Lane, Lanes, join_ungrouped
 from jobledger.engine.leases.incarnations import Description, close_incarnation, open_incarnation
 from jobledger.engine.settle.writing import change_runs
 from jobledger.engine.submit.context import copy_without_carried
@@ -239,13 +239,16 @@ class _Drain:
                 # One kind of work may make another due without counting that as progress.
                 progress = (yield from survey_outbox(self._incarnation))[:3] != survey[:3]
         lanes.reset(survey)
-        return sorted(lanes.open.values(), key=lambda lane: lane.cursor)
+        in_order = sorted(lanes.open.values(), key=lambda lane: lane.cursor)
+        # A line can turn out to be empty, so the lanes that it stood for are tried after it.
+        joined = sorted(join_ungrouped(in_order), key=lambda lane: lane.cursor)
+        return joined + [lane.ungrouped for lane in joined if lane.ungrouped]
 
     def _claim(self, most: int) -> Operation[list[Execution]]:
         """The next job or, of a bulk task, as many as one call takes. None of them lingers."""
         for lane in (yield from self._find_lanes()):
             spec = self._tasks[lane.task]
-            lane.quota = min(most, call_size(spec, lane.needs))
+            lane.quota = lane.call_size = min(most, call_size(spec, lane.needs))
             asked = [lane.as_parameter(0)]
             if claims := (
                 yield from claim_jobs(self._incarnation, self._sequence, asked, MAX_CLAIM_BYTES)

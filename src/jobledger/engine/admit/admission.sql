@@ -28,6 +28,7 @@ create function _pass_keys_on(keys text[], blocking_kinds text[] default '{join,
 language plpgsql as $$
 declare
     lanes json;
+    grouped bigint[];
     -- An older snapshot may hide a job whose notice is already deleted.
     may_miss_jobs boolean := current_setting('transaction_isolation') <> 'read committed';
 begin
@@ -64,11 +65,15 @@ begin
     ), readied as (
         update _outbox e set stage = 'ready', revision = revision + 1
         from turn where e.ctid = turn.outbox_row
-        returning task, queue, needs, rank, e.job_id
+        returning task, queue, needs, rank, e.job_id, group_name
     )
-    select json_agg(lane) into lanes from (
+    select json_agg(lane), (select array_agg(job_id) from readied where group_name is not null)
+    into lanes, grouped from (
         select json_build_array(task, queue, needs, rank, min(job_id)) as lane
         from readied group by task, queue, needs, rank) l;
+    if grouped is not null then
+        perform _announce_grouped(grouped);
+    end if;
     return lanes;
 end $$;
 
@@ -127,6 +132,7 @@ language plpgsql @entry as $$
 declare
     fired_at timestamptz := _now();
     fired integer;
+    grouped bigint[];
 begin
     with due as (
         select t.ctid as outbox_row,
@@ -148,12 +154,15 @@ begin
             -- Just behind the jobs that were due before it, however late this runs.
             position = case when has_turn then position else _position_at(e.key, e.due_at) end
         from due where e.ctid = due.outbox_row
-        returning e.job_id, e.key, e.on_busy, has_turn
+        returning e.job_id, e.key, e.on_busy, e.group_name, has_turn
     ), noticed as (
         insert into _notice (kind, key, job_id)
         select _arrival_notice(on_busy), key, job_id from moved where not has_turn
     )
-    select count(*) into fired from moved;
+    select count(*), array_agg(job_id) filter (where group_name is not null) into fired, grouped from moved;
+    if grouped is not null then
+        perform _announce_grouped(grouped);
+    end if;
     return fired;
 end $$;
 

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from jobledger.core.decisions import IDLE, Command, JobFacts, decide
@@ -62,6 +63,7 @@ class Claim(NamedTuple):
     # As JSON.
     context: str | None
     group: str | None
+    group_limited: bool | None
 
     @property
     def attempt(self) -> int:
@@ -76,6 +78,10 @@ class Claim(NamedTuple):
         """The job's situation just after a relay's claim."""
         counts = tuple(self.counts or ())
         return _claimed_situation(policy, incarnation, self.generation, self.revision, counts)
+
+
+def any_group_limited(claims: Iterable[Claim]) -> bool:
+    return any(map(attrgetter("group_limited"), claims))
 
 
 def survey_outbox(incarnation: str | None) -> Operation[Survey]:

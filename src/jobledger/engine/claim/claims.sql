@@ -31,9 +31,14 @@ begin
             select id, kind, key, job_id, state from _notice where kind > noticed.kind order by kind, id limit 1) next
     ), timer as (
         select job_id, due_at - _now() as due_in from _outbox where stage = 'timer' order by due_at limit 1
+    ), group_work as (
+        select item, due_at <= (select _now()) as is_due, due_at from _group_work order by due_at, task limit 1
     )
     select
-        (select json_agg(json_build_array(task, queue, needs, rank, job_id)) from _lane_head) as lanes,
+        (select json_agg(json_build_array(task, queue, needs, rank, job_id)) from (
+            select task, queue, needs, rank, job_id from _lane_head where queue = '' or not _is_grouped(needs)
+            union all
+            select task, queue, needs, rank, job_id from _group_line where rank is not null) head) as lanes,
         case when exists (select from _queue where paused_at is not null or slowed_until > (select _now())) then (
             select json_agg(array[task, queue]) from _lane_head
             where _pause_of((select _read_pauses()), task, queue) is not null) end as paused,
@@ -46,9 +51,10 @@ begin
                 case when n.state = 'locked' then 'job ' || n.job_id end, 'notice ' || id))
             from noticed n), '{}')
             || coalesce((select jsonb_build_object('timer', 'job ' || job_id) from timer where due_in <= '0'), '{}')
+            || coalesce((select jsonb_build_object('group', item) from group_work where is_due), '{}')
             || @each(due_work)()
         as due_work,
-        (select due_in from timer) as next_timer,
+        least((select due_in from timer), (select due_at - _now() from group_work where not is_due)) as next_timer,
         array(select sequence from _notice where kind = 'stop' and incarnation = asker) as stops
     into survey;
     return json_build_array(
@@ -56,7 +62,8 @@ begin
         survey.stops, date_part('epoch', clock_timestamp() - began));
 end $$;
 
--- For each lane, the ranks of its next jobs from its cursor, and the first of those jobs.
+-- For each lane, the ranks of its next jobs from its cursor, and the first of those jobs. Of a lane with
+-- groups it gives only the first.
 create function _peek_lanes(lanes json, max_rows integer) returns table (ranks integer[], first_job bigint)
 language plpgsql stable @entry as $$
 begin
@@ -65,10 +72,15 @@ begin
     from json_to_recordset(lanes) as l (lane integer, task text, queue text, needs smallint, rank integer, job_id bigint),
         lateral (
             select array_agg(rank) as ranks, array_agg(job_id) as job_ids from (
-                select rank, job_id from _outbox
-                where stage = 'ready' and _lane_id(task, queue, needs) = _lane_id(l.task, l.queue, l.needs)
-                    and (rank, job_id) >= (l.rank, l.job_id)
-                order by rank, job_id limit max_rows) e) ahead
+                (select rank, job_id from _outbox
+                    where not _is_grouped(l.needs) and stage = 'ready'
+                        and _lane_id(task, queue, needs) = _lane_id(l.task, l.queue, l.needs)
+                        and (rank, job_id) >= (l.rank, l.job_id)
+                    order by rank, job_id limit max_rows)
+                union all
+                select rank, job_id from _group_line
+                where _is_grouped(l.needs) and task = l.task and queue = l.queue and needs = l.needs
+                    and rank + 0 is not null) e) ahead
     order by l.lane;
 end $$;
 
@@ -80,13 +92,15 @@ create function _claim_jobs(
 ) returns table (
     job_id bigint, sequence bigint, lane integer, rank integer, generation bigint, revision bigint,
     counts integer[], args text, accepted float8, key text, wake text, suppress_reports boolean,
-    trace text, bytes_so_far bigint, queue text, context text, "group" text
+    trace text, bytes_so_far bigint, queue text, context text, "group" text,
+    group_limited boolean
 ) language plpgsql @entry as $$
 #variable_conflict use_column
 declare
     opened _decision := json_populate_record(null::_decision, session);
     claimed_at timestamptz := _now();
     is_agent boolean;
+    chosen _chosen_job[];
     ignored text := _commit_durably();
 begin
     -- The lock keeps recovery from marking the incarnation cleared while this claim is under way.
@@ -94,10 +108,14 @@ begin
     where id = claimer and ended_at is null and sequence_floor <= first_sequence for key share;
     if not found then
         return;
+    elsif strpos(lanes::text, '"call_size"') > 0 then
+        -- Only lanes with groups have that field.
+        chosen := _choose_grouped(lanes, max_bytes, claimed_at);
     end if;
     return query
     with lane as materialized (
         select l.*, case
+            when _is_grouped(l.needs) then 0
             when exists (select from _queue q where q.name in (l.queue, l.task))
                 and _pause_of((select _read_pauses()), l.task, l.queue) is not null then 0
             when l.concurrency is null and l.rate is null then l.quota
@@ -106,10 +124,9 @@ begin
         from json_to_recordset(lanes) as l (
             lane integer, task text, queue text, needs smallint, rank integer, job_id bigint,
             last_rank integer, quota integer, concurrency integer, rate integer, period float8)
-    ), candidate as (
-        select lane.lane, lane.concurrency, e.ctid as outbox_row,
-            first_sequence + row_number() over so_far - 1 as sequence,
-            sum(e.size) over so_far as bytes_so_far
+    ), found as (
+        select e.ctid as outbox_row, lane.lane, e.size, lane.concurrency is not null as fleet_limited,
+            null::boolean as group_limited, e.job_id as place, e.rank
         from lane, lateral (
             select ctid, size, rank, job_id, expires_at from _outbox
             where stage = 'ready'
@@ -120,21 +137,29 @@ begin
             for update skip locked) e
         -- After the limit, so that a backlog of expired jobs is not read through.
         where e.expires_at is null or e.expires_at > claimed_at
-        window so_far as (order by e.rank, lane.lane, e.job_id rows unbounded preceding)
+        union all
+        -- These come first, so that `max_bytes` cuts none of them off.
+        select *, -2147483648 from unnest(chosen) with ordinality
+    ), candidate as (
+        select lane, fleet_limited, group_limited, outbox_row,
+            first_sequence + row_number() over so_far - 1 as sequence, sum(size) over so_far as bytes_so_far
+        from found
+        window so_far as (order by rank, lane, place rows unbounded preceding)
     ), taken as (
         delete from _outbox e using candidate c
         where e.ctid = c.outbox_row and c.bytes_so_far - e.size < max_bytes
-        returning c.bytes_so_far, c.sequence, c.lane, c.concurrency, e.job_id, e.rank,
+        returning c.bytes_so_far, c.sequence, c.lane, c.fleet_limited, c.group_limited, e.job_id, e.rank,
             e.generation + 1 as generation, e.revision + 1 as revision, e.failures, e.crashes, e.deaths,
-            e.interruptions, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.due_at
+            e.interruptions, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.due_at, e.group_name
     ), started as (
         insert into _live_run (
             job_id, generation, revision, failures, crashes, deaths, interruptions, incarnation,
             sequence, seq, started_at, agent, delivery, resource, recovery, external, limited, task,
-            queue, key, on_busy, batch_id, due_at)
+            queue, key, on_busy, batch_id, due_at, group_name, group_limited)
         select job_id, generation, revision, failures, crashes, deaths, interruptions, claimer,
             sequence, opened.seq, claimed_at, opened.agent, opened.delivery, opened.resource,
-            opened.recovery, is_agent, concurrency is not null, task, queue, key, on_busy, batch_id, due_at
+            opened.recovery, is_agent, fleet_limited, task, queue, key, on_busy, batch_id, due_at,
+            group_name, group_limited
         from taken
     ), metered as (
         -- Dated a little late, since handlers start a little after their claim.
@@ -147,10 +172,9 @@ begin
         case when t.generation > 1 then array[t.failures, t.crashes, t.deaths, t.interruptions] end,
         j.args::text, date_part('epoch', j.accepted_at), t.key::text collate "default", j.wake,
         j.suppress_reports, j.trace, t.bytes_so_far, t.queue::text collate "default", j.context::text,
-        j.group_name collate "default"
+        t.group_name collate "default", t.group_limited
     from taken t, lateral (
-        select args, accepted_at, wake, suppress_reports, trace, context, group_name
-        from _job where id = t.job_id offset 0) j
+        select args, accepted_at, wake, suppress_reports, trace, context from _job where id = t.job_id offset 0) j
     order by t.sequence;
 end $$;
 
@@ -164,6 +188,9 @@ end $$;
 
 create function _declare_tasks(tasks jsonb) returns void language plpgsql @entry as $$
 begin
+    insert into _group_notice (kind, task)
+    select 'changed', key from jsonb_each(tasks), lateral (select options from _task where name = key offset 0) t
+    where _group_limits_of(options) is distinct from _group_limits_of(value);
     insert into _task as t (name, queue, options)
     select key, value ->> 'queue', value from jsonb_each(tasks) order by key
     on conflict (name) do update set queue = excluded.queue, options = excluded.options
@@ -176,6 +203,7 @@ create function _assign_queue(task_name text, lane_needs smallint, queue_name te
 returns void language plpgsql @entry as $$
 declare
     declared record;
+    grouped bigint[];
 begin
     select * into declared from _declared_task where declared_name = task_name;
     with assigned as (
@@ -187,15 +215,18 @@ begin
             select ctid from _outbox
             where stage = 'ready' and _lane_id(task, queue, needs) = _lane_id(task_name, '', lane_needs)
             order by rank, job_id limit max_rows for update skip locked))
-        returning job_id, rank, expires_at
+        returning job_id, rank, expires_at, group_name
+    ), recorded as (
+        update _job j set queue = queue_name, priority = -a.rank, expires_at = a.expires_at
+        from assigned a, lateral (select ctid from _job where id = a.job_id offset 0) found
+        where j.ctid = found.ctid
     )
-    update _job j set queue = queue_name, priority = -a.rank, expires_at = a.expires_at
-    from assigned a, lateral (select ctid from _job where id = a.job_id offset 0) found
-    where j.ctid = found.ctid;
+    select array_agg(job_id) into grouped from assigned where group_name is not null;
+    perform _announce_grouped(grouped);
 end $$;
 
--- Whether work for this incarnation is about to turn up: a retry that is due soon, or a run of
--- another incarnation that has not renewed its lease since this one started.
+-- Whether work for this incarnation is about to turn up: a retry that is due soon, a job that waits for
+-- its group's limit, or a run of another incarnation that has not renewed its lease since this one started.
 create function _is_work_coming(asker uuid, horizon interval) returns boolean
 language plpgsql @entry as $$
 declare
@@ -206,6 +237,12 @@ begin
         select from _outbox
         where stage = 'timer' and due_at < due_by and generation > 0
             and me.tasks ? task and (me.queues is null or queue = any(me.queues))
+    ) or exists (
+        select from _lane_head
+        where _is_grouped(needs) and me.tasks ? task and not me.tasks -> task ? 'external'
+            and needs & ~me.meets_needs = 0 and (me.queues is null or queue = any(me.queues))
+            and _pause_of((select _read_pauses()), task, queue) is null
+            and _has_limited_group(task, queue, needs)
     ) or exists (
         select from _live_run
         where me.tasks ? task and (me.queues is null or queue = any(me.queues))

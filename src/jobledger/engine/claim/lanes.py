@@ -33,16 +33,36 @@ class Lane:
     gave_jobs: bool = False
     # It has no more jobs up to `last_rank`, and the rank of its next is unknown.
     needs_peek: bool = False
+    was_peeked: bool = False
+    # For a lane with groups: the jobs that one turn should give, the lane whose jobs take a turn as
+    # one more group, and whether that lane has had a claim to itself since its last turn.
+    call_size: int = 1
+    ungrouped: "Lane | None" = None
+    ungrouped_went_last: bool = False
+
+    @property
+    def has_groups(self) -> bool:
+        return bool(self.needs and self.needs & Needs.GROUP)
+
+    @property
+    def is_limited(self) -> bool:
+        return self.rules.limited or (self.rules.group_limits is not None and self.has_groups)
+
+    @property
+    def reads_limits(self) -> bool:
+        """A claim reads a task's limits once, so it takes only one such lane of each task. An
+        operator may have set limits for any group."""
+        return self.rules.limited or self.has_groups
 
     @property
     def starts_at_once(self) -> bool:
         """Its jobs are claimed only for a free slot: a claim counts as a start."""
         is_separated = bool(self.needs and self.needs & Needs.SEPARATION)
-        return self.rules.limited or self.rules.policy.hold_on_crash or is_separated
+        return self.is_limited or self.rules.policy.hold_on_crash or is_separated
 
     def as_parameter(self, number: int) -> dict[str, Any]:
         """As `_claim_jobs` takes it."""
-        return {
+        parameter = {
             "lane": number,
             "task": self.task,
             "queue": self.queue,
@@ -55,6 +75,25 @@ class Lane:
             "rate": self.rules.rate,
             "period": self.rules.period,
         }
+        if self.has_groups:
+            parameter["call_size"] = self.call_size
+            parameter["ungrouped_went_last"] = self.ungrouped_went_last
+            if self.ungrouped:
+                parameter["ungrouped_rank"], parameter["ungrouped_job"] = self.ungrouped.cursor
+        return parameter
+
+
+def join_ungrouped(lanes: list[Lane]) -> list[Lane]:
+    """Jobs with no group take turns with the groups of their task, queue and priority, and so are
+    claimed through the groups' lane. Returns the other lanes."""
+    with_groups = [lane for lane in lanes if lane.has_groups]
+    if not with_groups:
+        return lanes
+    by_name = {(lane.task, lane.queue, lane.needs, lane.cursor[0]): lane for lane in lanes}
+    for lane in with_groups:
+        needs = lane.needs - Needs.GROUP
+        lane.ungrouped = by_name.pop((lane.task, lane.queue, needs, lane.cursor[0]), None)
+    return list(by_name.values())
 
 
 class Lanes:
@@ -65,6 +104,8 @@ class Lanes:
         self._paused: Collection[tuple[str, str]] = ()
         self._turns: defaultdict[str, int] = defaultdict(int)
         self._clock = count(1)
+        # Each task and queue whose last claim was from a lane with no groups.
+        self._ungrouped_last: set[tuple[str, str]] = set()
 
     def offer(self, heads: Iterable[LaneHead]) -> bool:
         """Open the lanes that have jobs. Returns whether all of them are served here."""
@@ -103,7 +144,10 @@ class Lanes:
         if not lanes or room <= 0:
             return []
         best, last_rank, *_ = [*sorted({lane.cursor[0] for lane in lanes}), MAX_COUNT]
-        lanes = [lane for lane in lanes if lane.cursor[0] == best]
+        if last_rank < MAX_COUNT and any(lane.has_groups for lane in lanes):
+            # Stop short of the next priority, where these jobs would go out of turn.
+            last_rank -= 1
+        lanes = join_ungrouped([lane for lane in lanes if lane.cursor[0] == best])
         if len(lanes) > 1:
             # Stay at this priority: a lane's lower jobs must not overtake another's higher ones.
             last_rank = best
@@ -111,12 +155,16 @@ class Lanes:
         chosen: list[Lane] = []
         for index, lane in enumerate(lanes[:room]):
             lane.last_rank, lane.quota = last_rank, -(-room // (len(lanes) - index))
+            # A task's limit is read once in a claim, so one of its lanes goes at a time.
+            goes_alone = lane.starts_at_once or lane.has_groups
+            if goes_alone and any(other.task == lane.task for other in chosen):
+                continue
             if lane.starts_at_once:
-                # A task's limit is read once in a claim, so one of its lanes goes at a time.
                 lane.quota = min(lane.quota, free_slots)
-                if not lane.quota or any(other.task == lane.task for other in chosen):
+                if not lane.quota:
                     continue
                 free_slots -= lane.quota
+            lane.ungrouped_went_last = (lane.task, lane.queue) in self._ungrouped_last
             room -= lane.quota
             self._turns[lane.queue] = next(self._clock)
             chosen.append(lane)
@@ -130,16 +178,18 @@ class Lanes:
         asked = [lane.as_parameter(number) for number, lane in enumerate(lanes)]
         ahead: dict[Lane, list[int]] = {}
         for lane, (ranks, job_id) in zip(lanes, (yield from peek_lanes(asked, depth)), strict=True):
-            lane.needs_peek = False
+            lane.needs_peek, lane.was_peeked = False, True
             if not ranks:
                 self._close(lane)
             elif free_slots > 0 or not lane.starts_at_once:
                 lane.cursor, ahead[lane] = (ranks[0], job_id), ranks
         # Take whole priorities, up to the first that does not fit, that has jobs beyond those
-        # read, or that has a job which needs a free slot.
+        # read, or that has a job which needs a free slot or a turn.
         ends = sorted(rank for ranks in ahead.values() for rank in ranks)[room : room + 1]
         ends += [ranks[-1] for ranks in ahead.values() if len(ranks) == depth]
-        ends += [ranks[0] for lane, ranks in ahead.items() if lane.starts_at_once]
+        ends += [
+            ranks[0] for lane, ranks in ahead.items() if lane.starts_at_once or lane.has_groups
+        ]
         end = min(ends, default=MAX_COUNT + 1)
         chosen = [lane for lane, ranks in ahead.items() if ranks[0] < end]
         if len(chosen) < 2:
@@ -159,13 +209,28 @@ class Lanes:
         for lane, its_claims in zip(lanes, taken, strict=True):
             had_jobs, lane.gave_jobs = lane.gave_jobs, bool(its_claims)
             if its_claims:
-                lane.cursor = (its_claims[-1].rank, its_claims[-1].job_id + 1)
+                self._move_cursor(lane, its_claims)
             if len(its_claims) < lane.quota and not cut_short:
                 # A peek would put a limited or locked lane first again, and starve the rest.
                 ran_out = (had_jobs or lane.gave_jobs) and not lane.rules.limited
                 lane.needs_peek = ran_out and lane.last_rank < MAX_COUNT
+                if lane.has_groups:
+                    # One claim takes only so much from each group, and the line's first turn may
+                    # have had a rank that none of its jobs still has.
+                    may_have_lower = lane.last_rank < MAX_COUNT and not lane.was_peeked
+                    lane.needs_peek = ran_out if its_claims else may_have_lower
                 if not lane.needs_peek:
                     self._close(lane)
+            lane.was_peeked, lane.ungrouped = False, None
+
+    def _move_cursor(self, lane: Lane, claims: list[Claim]) -> None:
+        lane.cursor = (claims[-1].rank, claims[-1].job_id + 1)
+        if not lane.has_groups:
+            self._ungrouped_last.add((lane.task, lane.queue))
+            return
+        self._ungrouped_last.discard((lane.task, lane.queue))
+        if lane.ungrouped and (own := [claim for claim in claims if claim.group is None]):
+            lane.ungrouped.cursor = (own[-1].rank, own[-1].job_id + 1)
 
     def _close(self, lane: Lane) -> None:
         name = (lane.task, lane.queue, lane.needs)

@@ -35,7 +35,10 @@ create table _live_run (
     stop text,
     -- When the job fell due for this run.
     due_at timestamptz,
-    host json
+    host json,
+    group_name text collate "C",
+    -- A limit of its group applied at its start, so its end leaves a notice.
+    group_limited boolean
 ) with (@busy);
 create index _live_run_limited on _live_run (task) where limited;
 

@@ -45,10 +45,13 @@ begin
             where s.ctid = fenced.ctid and case
                 when s.on_busy = 'coalesce' and d.target = 'outcome' and not chains_are_locked
                 then _try_lock_merged_jobs(s.job_id) else true end
-            returning row(
+            returning s.group_limited, s.group_name, s.task, row(
                 s.job_id, s.generation, s.task, s.queue, s.key, s.on_busy, s.batch_id, s.failures,
                 s.crashes, s.deaths, s.interruptions, s.sequence, s.started_at, null,
                 nullif(i.result, ''), nullif(i.error, ''), i.min_wait, s.due_at)::_moved_job as job
+        ), freed as (
+            insert into _group_notice (kind, task, group_name)
+            select distinct 'ended', task, group_name from gone where group_limited
         )
         select array_agg(job) into taken from gone;
         if d.stop is not null then
@@ -108,6 +111,7 @@ create function _requeue_jobs(d _decision, jobs _moved_job[]) returns json langu
 declare
     ended timestamptz := _now();
     lanes json;
+    grouped bigint[];
 begin
     with remembered as (
         insert into _past_run (
@@ -120,7 +124,7 @@ begin
         insert into _outbox (
             job_id, generation, revision, failures, crashes, deaths, interruptions, position, due_at,
             merged_into, stage, waits_for, rank, size, needs, bounded, task, queue, key, on_busy, batch_id, wake,
-            expires_at, stop_reason)
+            group_name, expires_at, stop_reason)
         select m.job_id, coalesce(d.generation, m.generation), d.revision + 1,
             coalesce(d.failures, m.failures), coalesce(d.crashes, m.crashes),
             coalesce(d.deaths, m.deaths), coalesce(d.interruptions, m.interruptions),
@@ -133,7 +137,7 @@ begin
             coalesce(w.kind, _first_wait(j.kind)),
             -j.priority, j.size, j.needs | coalesce(d.needs, 0),
             m.queue = any(array(select name from _queue where max_pending is not null)),
-            m.task, m.queue, m.key, m.on_busy, m.batch_id, j.wake,
+            m.task, m.queue, m.key, m.on_busy, m.batch_id, j.wake, j.group_name,
             -- A job that is handed back has still not started.
             case when d.run_outcome = 'released' then j.expires_at end,
             case when d.stage = 'stopping' then coalesce(d.reason, m.error) end
@@ -146,7 +150,7 @@ begin
                 offset 0) w on true,
             -- Only a large value is read to learn its size.
             lateral (
-                select kind, priority, needs, wake, expires_at,
+                select kind, priority, needs, wake, expires_at, group_name,
                     case when pg_column_size(args) < 1900 and pg_column_compression(args) is null
                         then pg_column_size(args) else octet_length(args::text) end as size
                 from _job where id = m.job_id offset 0) j,
@@ -158,7 +162,7 @@ begin
                     then greatest(d.earliest + random() * (d.latest - d.earliest), m.min_wait)
                     else 0 end as delay
                 offset 0) t
-        returning job_id, stage, task, queue, needs, rank, key, waits_for
+        returning job_id, stage, task, queue, needs, rank, key, waits_for, group_name
     ), unexpired as (
         update _job set expires_at = null
         where d.run_outcome is distinct from 'released' and expires_at is not null
@@ -169,9 +173,13 @@ begin
         union all
         select 'review', null, job_id from queued where waits_for is not null or stage = 'stopping'
     )
-    select json_agg(lane) into lanes from (
+    select json_agg(lane), (select array_agg(job_id) from queued where group_name is not null)
+    into lanes, grouped from (
         select json_build_array(task, queue, needs, rank, min(job_id)) as lane
         from queued where stage = 'ready' group by task, queue, needs, rank) l;
+    if grouped is not null then
+        perform _announce_grouped(grouped);
+    end if;
 
     if d.source = 'outcome' then
         update _key_owner set held_at = null where ctid = any(array(

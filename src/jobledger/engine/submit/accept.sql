@@ -9,11 +9,16 @@ create type _request as (
     depends_on bigint[]
 );
 
+create function _needs_of(needs smallint, group_name text) returns smallint language sql immutable as $$
+    select (coalesce(needs, 0) | case when group_name is null then 0 else _group_need() end)::smallint
+$$;
+
 -- Stores the requests, with no checks.
 create function _append_jobs(requests _request[], any_keyed boolean, bounded_queues text[])
 returns void language plpgsql @compresses as $$
 declare
     accepted timestamptz := _now();
+    grouped bigint[];
 begin
     if pg_column_size(requests) > 2000 then
         perform _prefer_lz4();
@@ -22,21 +27,28 @@ begin
         insert into _job (
             id, accepted_at, batch_id, priority, needs, suppress_reports, kind, task, queue, key,
             event_id, wake, trace, args, context, parent_id, expires_at, group_name)
-        select id, accepted, batch_id, coalesce(priority, 0), coalesce(needs, 0),
+        select id, accepted, batch_id, coalesce(priority, 0), _needs_of(needs, group_name),
             coalesce(suppress_reports, false), kind, task, queue, key, event_id, wake, trace, args,
             context, parent_id, _expiry(greatest(accepted, run_at, accepted + make_interval(secs => delay)), expires),
             group_name
         from unnest(requests)
+    ), queued as (
+        insert into _outbox (
+            job_id, position, due_at, stage, waits_for, rank, size, needs, bounded, task, queue, key,
+            on_busy, batch_id, wake, expires_at, group_name)
+        select id, id, due,
+            _stage_for(_first_wait(kind), delay > 0 or run_at > accepted, key is null), _first_wait(kind),
+            -coalesce(priority, 0), pg_column_size(args), _needs_of(needs, group_name),
+            coalesce(queue = any(bounded_queues), false), task, queue, _turn_key(kind, key), on_busy, batch_id, wake,
+            _expiry(due, expires), group_name
+        from unnest(requests),
+            lateral (select greatest(accepted, run_at, accepted + make_interval(secs => delay)) as due) d
+        returning job_id, group_name
     )
-    insert into _outbox (
-        job_id, position, due_at, stage, waits_for, rank, size, needs, bounded, task, queue, key,
-        on_busy, batch_id, wake, expires_at)
-    select id, id, due,
-        _stage_for(_first_wait(kind), delay > 0 or run_at > accepted, key is null), _first_wait(kind),
-        -coalesce(priority, 0), pg_column_size(args), coalesce(needs, 0),
-        coalesce(queue = any(bounded_queues), false), task, queue, _turn_key(kind, key), on_busy, batch_id, wake,
-        _expiry(due, expires)
-    from unnest(requests), lateral (select greatest(accepted, run_at, accepted + make_interval(secs => delay)) as due) d;
+    select array_agg(job_id) into grouped from queued where group_name is not null;
+    if grouped is not null then
+        perform _announce_grouped(grouped);
+    end if;
 
     if any_keyed then
         insert into _notice (kind, key, job_id)

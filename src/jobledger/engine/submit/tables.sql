@@ -74,7 +74,8 @@ create table _outbox (
     wake text,
     expires_at timestamptz,
     -- Why a job that is stopping was cancelled.
-    stop_reason text
+    stop_reason text,
+    group_name text collate "C"
 ) with (@busy);
 create index _outbox_bounded on _outbox (queue) where bounded;
 

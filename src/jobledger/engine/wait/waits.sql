@@ -67,6 +67,7 @@ begin
         where j.ctid = found.ctid
     )
     select array(select job_id from resumed) into resumed_ids;
+    perform _announce_grouped(resumed_ids);
     return resumed_ids;
 end $$;
 

@@ -18,6 +18,7 @@ from jobledger.engine.claim.claims import (
     survey_outbox,
 )
 from jobledger.engine.claim.lanes import Lanes
+from jobledger.engine.groups.lines import admit_groups
 from jobledger.engine.settle.writing import RunRef, change_runs
 from jobledger.engine.store import Store
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
@@ -150,11 +151,15 @@ class Claims:
         byte_room = MAX_CLAIM_BYTES
         while byte_room > 0:
             room = 0 if poll.abandoned else poll.limit - len(taken)
-            chosen = lanes.share(list(lanes.open.values()), room, room)
-            if not chosen and not is_first:
-                break
-            asked = [lane.as_parameter(number) for number, lane in enumerate(chosen)]
+            open_lanes = list(lanes.open.values())
             try:
+                if room and any(lane.needs_peek and lane.has_groups for lane in open_lanes):
+                    chosen = await self._database.arun(lanes.peek_and_share(open_lanes, room, room))
+                else:
+                    chosen = lanes.share(open_lanes, room, room)
+                if not chosen and not is_first:
+                    break
+                asked = [lane.as_parameter(number) for number, lane in enumerate(chosen)]
                 poll.lease, runs = await self._database.arun(
                     claim_for_agent(poll.asker, stored, asked, byte_room, is_first)
                 )
@@ -196,4 +201,7 @@ class Claims:
     def _read_outbox(self) -> Operation[Survey]:
         survey = yield from survey_outbox(None)
         unassigned = yield from assign_queues(survey, self._store.registry.external)
-        return (yield from survey_outbox(None)) if unassigned else survey
+        has_news = unassigned or "group" in survey.due_work
+        if has_news:
+            yield from admit_groups()
+        return (yield from survey_outbox(None)) if has_news else survey

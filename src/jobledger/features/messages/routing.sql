@@ -23,9 +23,10 @@ begin
         where not cleared and kind <> 'agent' and ended_at is null and renewed_at + lease > (select _now()));
 end $$;
 
--- A message with needs is left to the later release that published it.
+-- A message with other needs is left to the later release that published it.
 create view _routable_message as
-select job_id, task, queue, due_at, resume_after from _outbox where waits_for = 'message' and needs = 0;
+select job_id, task, queue, due_at, resume_after from _outbox
+where waits_for = 'message' and needs & ~_group_need() = 0;
 
 create function _due_routing() returns jsonb language plpgsql stable @on(due_work) as $$
 begin

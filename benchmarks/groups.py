@@ -1,0 +1,85 @@
+"""Groups: draining many of them, and a newcomer beside one long backlog."""
+
+import statistics
+import time
+
+from benchmarks import bench
+from benchmarks.draining import JOBS, drain_plain
+from benchmarks.workload import SCHEMA, TEXT, group_limited, ledger, on_coroutine, wait
+
+BACKLOG = 1_000_000
+# How long each job of the backlog holds its slot.
+JOB_SECONDS = 0.3
+
+# From the first end of a run after the job's submit, to the job's start.
+SINCE_FREE_SLOT = f"""
+select date_part('epoch', r.started_at - (
+    select min(settled_at) from {SCHEMA}._outcome where settled_at > j.accepted_at))
+from {SCHEMA}.jobs j, {SCHEMA}.runs r where j.id = %s and r.job_id = %s"""
+
+
+def drain_grouped(task, groups: int, count: int = JOBS) -> float:
+    bench.reset()
+    bench.fill(task.using(group=f"group-{n % groups}").request(n, TEXT) for n in range(count))
+    return bench.drain(count)
+
+
+def newcomers_waits() -> list[float]:
+    """Two relays have one slot each, and one group's jobs keep both busy."""
+    bench.reset()
+    request = wait.using(group="large").request(JOB_SECONDS)
+    bench.fill((request for _ in range(BACKLOG)), size=10_000)
+    waits = []
+    with bench.relay("--concurrency", 1), bench.relay("--concurrency", 1):
+        for n in range(20):
+            time.sleep(JOB_SECONDS * (1 + n / 20))
+            job = wait.using(group=f"new-{n}").submit(0.05)
+            job.result(60)
+            waits.append(bench.sql(SINCE_FREE_SLOT, job.id, job.id)[0][0] * 1000)
+    return waits
+
+
+def start_beside_blocked_groups() -> list[float]:
+    """100,000 groups have a job each that their rate holds back."""
+    bench.reset()
+    task = ledger.ref("hourly")
+    bench.fill(task.using(group=f"group-{n % JOBS}").request() for n in range(2 * JOBS))
+    waits = []
+    with bench.relay(), bench.relay():
+        done = f"select sum(jobs) from {SCHEMA}.totals"
+        bench.until(lambda: bench.sql(done) == [(JOBS,)], pause=0.2)
+        for n in range(20):
+            time.sleep(0.05)
+            began = time.monotonic()
+            task.using(group=f"new-{n}").submit().result(60)
+            waits.append((time.monotonic() - began) * 1000)
+    return waits
+
+
+def drains() -> None:
+    bench.compare_all(
+        {
+            "drain 100,000 over 100,000 groups": lambda: drain_grouped(on_coroutine, JOBS),
+            "  with both limits": lambda: drain_grouped(group_limited, JOBS),
+            "drain 200,000 over 100,000 groups": lambda: drain_grouped(
+                on_coroutine, JOBS, 2 * JOBS
+            ),
+            "  with both limits ": lambda: drain_grouped(group_limited, JOBS, 2 * JOBS),
+            "drain 100,000 over 100 groups": lambda: drain_grouped(on_coroutine, 100),
+        },
+        plain=lambda: drain_plain(on_coroutine),
+    )
+
+
+def newcomers() -> None:
+    for name, waits in (
+        ("free slot to a new group's start, behind 1,000,000", newcomers_waits()),
+        ("submit to result, beside 100,000 groups at their rate", start_beside_blocked_groups()),
+    ):
+        bench.report(f"{name}: p50", statistics.median(waits), "ms")
+        bench.report("  the slowest of 20", max(waits), "ms")
+
+
+def main() -> None:
+    drains()
+    newcomers()

@@ -1,0 +1,1 @@
+"""Groups take turns within a lane, each under its own limits."""

@@ -1,0 +1,195 @@
+-- Keeping the lines: groups join them, and come back to them, through notices and timers.
+--
+-- A notice commits with the change that it tells of, and is read under the task's lock. So a claim that
+-- drops or blocks a turn has either seen that change, or leaves the notice to undo what it did.
+
+-- `Needs.GROUP`.
+create function _group_need() returns smallint language sql immutable as $$
+    select 4::smallint
+$$;
+
+create function _is_grouped(needs smallint) returns boolean language sql immutable as $$
+    select needs & _group_need() <> 0
+$$;
+
+create function _group_lane_id(group_name text, task text, queue text, needs smallint) returns bigint
+language sql immutable as $$
+    select hashtextextended(group_name, _lane_id(task, queue, needs))
+$$;
+
+-- Whatever makes a job with a group ready must call this, or the job is never claimed. It passes over
+-- other jobs.
+create function _announce_grouped(job_ids bigint[]) returns void language plpgsql as $$
+begin
+    insert into _group_notice (kind, task, queue, needs, group_name, rank, job_id)
+    select 'ready', * from (
+        select distinct on (group_name, task, queue, needs) task, queue, needs, group_name, rank, job_id
+        from unnest(job_ids) as i (id), lateral (
+            select stage, task, queue, needs, group_name, rank, job_id from _outbox where job_id = i.id offset 0) e
+        where stage = 'ready' and group_name is not null and queue <> ''
+        order by group_name, task, queue, needs, rank, job_id) first_job
+    order by job_id;
+end $$;
+
+-- The lock of the task's limits. Its holder is one statement of a relay, so a short wait beats a poll.
+create function _lock_groups(task_name text) returns boolean language plpgsql set lock_timeout = '20ms' as $$
+begin
+    perform pg_advisory_xact_lock(_lock_id('limit ' || task_name));
+    return true;
+exception when lock_not_available or deadlock_detected then
+    return false;
+end $$;
+
+-- Gives each of these groups a turn, or lowers the cursor of the one that it has. With `unblocks`, a
+-- blocked turn comes back to its line.
+create function _join_lines(task_name text, turns _group_notice[], unblocks boolean) returns void
+language plpgsql as $$
+declare
+    lane record;
+begin
+    for lane in select queue, needs, array_agg(t) as turns from unnest(turns) t group by queue, needs loop
+        with placed as (
+            insert into _group_turn as t (group_name, task, queue, needs, rank, job_id, round, place)
+            select distinct on (group_name) group_name, task_name, queue, needs, rank, job_id, coalesce((
+                select l.open_round from _group_line l
+                where l.task = task_name and l.queue = lane.queue and l.needs = lane.needs), 0), job_id
+            from unnest(lane.turns) order by group_name, rank, job_id
+            on conflict (group_name, task, queue, needs) do update set
+                rank = excluded.rank, job_id = excluded.job_id,
+                round = case when unblocks then excluded.round else t.round end,
+                place = case when unblocks then excluded.place else t.place end,
+                blocked_by = case when not unblocks then t.blocked_by end,
+                blocked_until = case when not unblocks then t.blocked_until end
+            where unblocks or (excluded.rank, excluded.job_id) < (t.rank, t.job_id)
+            returning rank, round, place, job_id, blocked_by
+        )
+        insert into _group_line as l (task, queue, needs, rank, round, place, job_id)
+        select task_name, lane.queue, lane.needs, rank, round, place, job_id
+        from placed where blocked_by is null order by rank, round, place limit 1
+        on conflict (task, queue, needs) do update set
+            rank = excluded.rank, round = excluded.round, place = excluded.place, job_id = excluded.job_id
+        where l.rank is null or (excluded.rank, excluded.round, excluded.place) <= (l.rank, l.round, l.place);
+    end loop;
+end $$;
+
+-- Acts on the task's notices from `first_id` on, and on its due timers. The caller has its lock.
+-- Returns how many of both there were.
+create function _update_lines(task_name text, first_id bigint, max_rows integer) returns integer
+language plpgsql as $$
+declare
+    asked_at timestamptz := _now();
+    arrived _group_notice[];
+    ended text[];
+    changed text[];
+    returning_turns _group_notice[];
+    notices integer;
+begin
+    with heard as (
+        delete from _group_notice n where ctid = any(array(
+            select ctid from _group_notice where task = task_name and id >= first_id order by task, id limit max_rows))
+        returning n as notice, kind, group_name
+    )
+    select array_agg(notice) filter (where kind = 'ready'), array_agg(group_name) filter (where kind = 'ended'),
+        array_agg(group_name) filter (where kind = 'changed'), count(*)
+    into arrived, ended, changed, notices from heard;
+    if arrived is not null then
+        perform _join_lines(task_name, arrived, false);
+    end if;
+    if array_position(changed, null) is not null then
+        insert into _group_notice (kind, task, group_name)
+        select 'changed', task, group_name from _group_turn where task = task_name and blocked_by is not null;
+    end if;
+
+    returning_turns := array(
+        select row(null, job_id, rank, needs, null, task, group_name, queue)::_group_notice from (
+            (select * from _group_turn where task = task_name and blocked_until <= asked_at
+                order by task, blocked_until limit max_rows)
+            union all
+            select t.*
+            from (select unnest(ended), false union select unnest(changed), true) as n (name, has_changed),
+                lateral (select * from _group_turn where group_name = n.name collate "C" and task = task_name offset 0) t
+            where t.blocked_by = 'group_concurrency' or (n.has_changed and t.blocked_by is not null)) turn);
+    if returning_turns <> '{}' then
+        perform _join_lines(task_name, returning_turns, true);
+    end if;
+    return notices + cardinality(returning_turns);
+end $$;
+
+-- The same for the newest notices alone, so that a backlog of older ones hides no newcomer.
+create function _hear_latest(task_name text) returns integer language plpgsql as $$
+begin
+    return _update_lines(task_name, coalesce(pg_sequence_last_value('_group_notice_id_seq'), 0) - 1000, 1001);
+end $$;
+
+-- For each task, its oldest notice and its next timer.
+create view _group_work as
+with recursive noticed as (
+    (select task, id from _group_notice order by task, id limit 1)
+    union all
+    select next.* from noticed, lateral (
+        select task, id from _group_notice where task > noticed.task order by task, id limit 1) next
+), timer as (
+    (select task, job_id, blocked_until from _group_turn where blocked_until is not null
+        order by task, blocked_until limit 1)
+    union all
+    select next.* from timer, lateral (
+        select task, job_id, blocked_until from _group_turn where blocked_until is not null and task > timer.task
+        order by task, blocked_until limit 1) next
+)
+select task, 'notice ' || id as item, '-infinity'::timestamptz as due_at from noticed
+union all
+select task, 'job ' || job_id, blocked_until from timer;
+
+-- For the tasks that no claim keeps up with. Returns the lines that are open.
+create function _admit_groups(max_rows integer, out handled integer, out lanes json) language plpgsql @entry as $$
+declare
+    tasks text[] := array(
+        select task from _group_work where due_at <= (select _now()) group by task order by random());
+    task_name text;
+begin
+    handled := 0;
+    foreach task_name in array tasks loop
+        exit when handled >= max_rows;
+        if _lock_groups(task_name) then
+            handled := handled + _update_lines(task_name, 0, max_rows) + _hear_latest(task_name);
+        end if;
+    end loop;
+    select json_agg(json_build_array(task, queue, needs, rank, job_id)) into lanes
+    from _group_line where rank is not null and task = any(tasks);
+end $$;
+
+-- Whether a limit holds back some group of the lane. Unlike a pause, that passes by itself.
+create function _has_limited_group(task_name text, queue_name text, lane_needs smallint) returns boolean
+language plpgsql stable set enable_sort = off as $$
+begin
+    return exists (
+        select from _group_turn t
+        where task = task_name and queue = queue_name and needs = lane_needs and blocked_by <> 'paused' and exists (
+            select from _outbox e
+            where stage = 'ready' and e.group_name is not null
+                and _group_lane_id(e.group_name, e.task, e.queue, e.needs)
+                    = _group_lane_id(t.group_name, t.task, t.queue, t.needs)
+            order by rank, job_id offset 0));
+end $$;
+
+-- Forgets the starts that have left their window. Returns whether more are left.
+create function _forget_group_starts(max_rows integer) returns boolean language plpgsql @entry as $$
+declare
+    asked_at timestamptz := _now();
+    task_name text;
+    forgotten integer;
+begin
+    -- After the clock has stepped back, the starts would fill their windows until it caught up.
+    for task_name in select distinct task from _group_line where served_at > asked_at + interval '5 s' loop
+        continue when not _lock_groups(task_name);
+        update _group_start set at = asked_at, expires_at = asked_at + (expires_at - at)
+        where task = task_name and at > asked_at;
+        update _group_line set served_at = asked_at where task = task_name;
+        insert into _group_notice (kind, task) values ('changed', task_name);
+    end loop;
+    delete from _group_start where ctid = any(array(
+        select ctid from _group_start where expires_at < asked_at order by expires_at limit max_rows
+        for update skip locked));
+    get diagnostics forgotten = row_count;
+    return forgotten = max_rows;
+end $$;
