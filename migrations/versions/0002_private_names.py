@@ -346,7 +346,7 @@ def _groups() -> list[str]:
         autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false"""
     lane = "hashtextextended(queue, hashtextextended(task, needs::bigint))"
     return f"""
-        alter table _outbox add group_name text collate "C";
+        alter table _outbox add group_name text collate "C", add wake_by timestamptz;
         alter table _live_run add group_name text collate "C", add group_limited boolean;
         create table _group_turn (
             round bigint not null, place bigint not null, job_id bigint not null,

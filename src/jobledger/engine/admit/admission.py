@@ -106,8 +106,9 @@ def _displaced(conflict: dict[str, Any]) -> tuple[int, list[int], Change]:
     newcomer, rivals = conflict["job_id"], conflict["rivals"]
     if conflict["kind"] == "wake":
         newest = max([newcomer, *rivals])
+        kept = newest, conflict["spared"]
         change = Change(Command.SUPERSEDE, error=f"superseded by job {newest}")
-        return newest, [rival for rival in rivals if rival != newest], change
+        return newest, [rival for rival in rivals if rival not in kept], change
     command = DISPLACES[OnBusy(conflict["on_busy"])]
     if command is Command.MERGE:
         return newcomer, rivals, Change(command, merge_into=newcomer)

@@ -42,14 +42,15 @@ begin
             select ctid, xmin = pg_current_xact_id()::xid and job_id <> 0 and held_at is null as was_passed
             from _key_owner where key = k.key offset 0) o
         left join lateral (
-            select ctid, xmin, due_at from _outbox where stage = 'waiting' and key = k.key
+            select ctid, xmin, due_at, wake_by from _outbox where stage = 'waiting' and key = k.key
             order by position, due_at, job_id limit 1) oldest on true
         -- Locked apart from the search, which must not skip to a later job.
         left join lateral (
             select ctid, job_id from _outbox where ctid = oldest.ctid and xmin = oldest.xmin and not o.was_passed
                 and not exists (
-                    select from _notice
-                    where kind in ('join', 'wake') and key = k.key and (kind || '') = any(blocking_kinds))
+                    select from _notice n
+                    where kind in ('join', 'wake') and key = k.key and (kind || '') = any(blocking_kinds)
+                        and (oldest.wake_by is null or kind = 'join' or not _is_later_series(n.job_id, oldest.wake_by)))
                 and oldest.due_at <= coalesce((
                     select t.due_at from _outbox t where t.stage = 'timer' and t.key = k.key
                     order by t.due_at limit 1), 'infinity')

@@ -19,7 +19,7 @@ begin
     ), newcomer as (
         -- Keep only the newest notice for each key and tag or task; it covers the older ones.
         select distinct on (s.kind, s.key, scope, sub.only_tasks) s.kind, s.key, s.job_id, e.on_busy, e.position,
-            e.due_at, j.task, j.wake, sub.only_tasks,
+            e.due_at, e.wake_by, j.task, j.wake, sub.only_tasks,
             case when s.kind = 'wake' then j.wake when e.on_busy = 'coalesce' then j.task end as scope
         from taken s
         cross join lateral (select task, wake from _job where id = s.job_id offset 0) j
@@ -32,7 +32,8 @@ begin
     ), share as (
         select max_rows * 20 / greatest(count(*), 1) + 1 as most from newcomer
     ), found as (
-        select n.job_id, n.task, n.key, n.kind, n.on_busy, cardinality(ahead.ids) = share.most as has_more, r.*
+        select n.job_id, n.task, n.key, n.kind, n.on_busy, cardinality(ahead.ids) = share.most as has_more, r.*,
+            case when n.kind = 'wake' and n.wake_by is not null then _spared_timer(n.job_id, r.rivals) end as spared
         from newcomer n, share, lateral (
             select array(
                 select job_id from _outbox where stage = 'waiting' and key = n.key and n.kind = 'join'

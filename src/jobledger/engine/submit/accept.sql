@@ -6,7 +6,7 @@ create type _request as (
     id bigint, kind text, task text, queue text, key text, on_busy text, event_id text, delay float8,
     run_at timestamptz, wake text, priority integer, batch_id bigint, suppress_reports boolean,
     needs smallint, trace text, args json, context json, parent_id bigint, expires float8, group_name text,
-    depends_on bigint[]
+    depends_on bigint[], max_delay float8
 );
 
 create function _needs_of(needs smallint, group_name text) returns smallint language sql immutable as $$
@@ -63,6 +63,9 @@ begin
         insert into _submitter (job_id, who, role, only_tasks)
         select id, _who(null), session_user, _callers_tasks() from unnest(requests)
         where key is not null and (on_busy = 'replace' or wake is not null);
+        if exists (select from unnest(requests) where max_delay is not null) then
+            perform _bound_timers(requests, accepted);
+        end if;
     end if;
     if exists (select from unnest(requests) where depends_on is not null) then
         perform _await_prerequisites(requests);
@@ -240,17 +243,17 @@ begin
             key, on_busy, event_id, delay, run_at + (select _clock_offset()), wake,
             coalesce(priority, declared_priority), batch_id, suppress_reports, needs, trace,
             coalesce(separate_args::json, args, 'null'),
-            context, parent_id, coalesce(expires, declared_expires), group_name, depends_on)::_request
+            context, parent_id, coalesce(expires, declared_expires), group_name, depends_on, max_delay)::_request
         from rows from (
             json_to_recordset(options::json) as (
                 kind text, task text, queue text, key text, on_busy text, event_id text, delay float8,
                 run_at timestamptz, wake text, priority integer, batch_id bigint,
                 suppress_reports boolean, needs smallint, trace text, context json, parent_id bigint,
-                expires float8, "group" text, depends_on bigint[], id bigint, args json),
+                expires float8, "group" text, depends_on bigint[], max_delay float8, id bigint, args json),
             string_to_table(arguments, e'\x1e')
         ) as r (
             kind, task, queue, key, on_busy, event_id, delay, run_at, wake, priority, batch_id,
-            suppress_reports, needs, trace, context, parent_id, expires, group_name, depends_on, id, args,
+            suppress_reports, needs, trace, context, parent_id, expires, group_name, depends_on, max_delay, id, args,
             separate_args)
         left join lateral (select * from _declared_task where declared_name = task offset 0) t on true);
 end $$;

@@ -50,6 +50,7 @@ class SubmitOptions(TypedDict, total=False):
     delay: Duration | None
     run_at: datetime | None
     wake: str | None
+    max_delay: Duration | None
     priority: int
     queue: str | None
     expires: Duration | None
@@ -134,6 +135,7 @@ _CHECKS: dict[str, Any] = {
     "queue": check_name,
     "group": check_name,
     "delay": check_seconds,
+    "max_delay": lambda what, value: check_seconds(what, value, positive=True),
     "run_at": check_moment,
     "depends_on": lambda what, value: _prerequisites(value),
     "priority": check_priority,
@@ -170,7 +172,18 @@ def with_options(base: dict[str, Any], options: SubmitOptions) -> dict[str, Any]
         raise InvalidRequest("pass depends_on or wake, not both")
     if "delay" in merged and "run_at" in merged:
         raise InvalidRequest("pass delay or run_at, not both")
+    if "max_delay" in merged:
+        _check_debounce(merged)
     return merged
+
+
+def _check_debounce(options: dict[str, Any]) -> None:
+    if not (options.keys() >= {"key", "wake"} and options.keys() & {"delay", "run_at"}):
+        raise InvalidRequest(
+            "max_delay bounds a timer that is set again: pass key, wake and delay with it"
+        )
+    if options["max_delay"] < options.get("delay", 0):
+        raise InvalidRequest("max_delay must be at least delay")
 
 
 def encode_options(options: dict[str, Any]) -> str:

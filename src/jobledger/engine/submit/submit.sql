@@ -49,7 +49,7 @@ create function submit(
     queue text default null, priority integer default null, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null,
     context jsonb default null, expires interval default null, group_name text default null,
-    depends_on bigint[] default null
+    depends_on bigint[] default null, max_delay interval default null
 ) returns bigint language plpgsql @entry as $$
 declare
     reserved text[] := '{}'::text[]
@@ -75,6 +75,10 @@ begin
         perform _raise_invalid('delay must be 0 to 1,000 years, and run_at between the years 1000 and 9000');
     elsif expires <= interval '0' or expires > interval '1000 years' then
         perform _raise_invalid('expires must be above 0 and at most 1,000 years');
+    elsif max_delay is not null and (key is null or wake is null or num_nulls(delay, run_at) = 2) then
+        perform _raise_invalid('max_delay bounds a timer that is set again: pass key, wake and delay with it');
+    elsif max_delay <= interval '0' or max_delay < delay or max_delay > interval '1000 years' then
+        perform _raise_invalid('max_delay must be above 0, at least delay, and at most 1,000 years');
     elsif priority = -2147483648 then
         perform _raise_invalid('priority must be from -2147483647 to 2147483647');
     elsif cardinality(depends_on) > 10000 or array_ndims(depends_on) > 1 then
@@ -91,8 +95,9 @@ begin
         json_build_object(
             'task', task, 'queue', queue, 'key', key, 'event_id', event_id, 'priority', priority,
             'delay', extract(epoch from delay), 'run_at', run_at,
-            'on_busy', nullif(on_busy, 'queue'), 'wake', wake, 'context', checked_context,
-            'expires', extract(epoch from expires), 'group', group_name, 'depends_on', depends_on),
+            'on_busy', nullif(on_busy, 'queue'), 'wake', wake, 'max_delay', extract(epoch from max_delay),
+            'context', checked_context, 'expires', extract(epoch from expires), 'group', group_name,
+            'depends_on', depends_on),
         args::json));
 end $$;
 
@@ -103,15 +108,15 @@ create function submit(
     queue text default null, priority integer default null, delay interval default null,
     run_at timestamptz default null, on_busy text default 'queue', wake text default null,
     context jsonb default null, expires interval default null, group_name text default null,
-    depends_on bigint[] default null
+    depends_on bigint[] default null, max_delay interval default null
 ) returns bigint language plpgsql set search_path from current as $$
 begin
     return submit(
         task, args::text, key, event_id, queue, priority, delay, run_at, on_busy, wake, context, expires, group_name,
-        depends_on);
+        depends_on, max_delay);
 end $$;
 
-comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text, jsonb, interval, text, bigint[])
+comment on function submit(text, text, text, text, text, integer, interval, timestamptz, text, text, jsonb, interval, text, bigint[], interval)
 is 'Accepts a job in the calling transaction and returns its ID.';
 
 grant execute on function submit to submit;

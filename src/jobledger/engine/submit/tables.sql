@@ -75,7 +75,9 @@ create table _outbox (
     expires_at timestamptz,
     -- Why a job that is stopping was cancelled.
     stop_reason text,
-    group_name text collate "C"
+    group_name text collate "C",
+    -- For a timer with a `max_delay`: see admit/debounce.sql.
+    wake_by timestamptz
 ) with (@busy);
 create index _outbox_bounded on _outbox (queue) where bounded;
 

@@ -58,7 +58,7 @@ begin
                 case when end_state = 'failed'
                     then format('%s, "args" : %s, "context" : %s}', left(r.report::text, -1), j.args, coalesce(j.context, '{}'))::json
                     else r.report end,
-                j.context, m.job_id, null, j.group_name, null)::_request
+                j.context, m.job_id, null, j.group_name, null, null)::_request
             from unnest(jobs) m,
                 lateral (select * from _job where id = m.job_id offset 0) j,
                 lateral (select * from _outcome where job_id = m.job_id offset 0) o,

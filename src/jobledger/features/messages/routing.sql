@@ -188,7 +188,7 @@ begin
                 format('{"id":"msg_%s","topic":"%s","key":%s,"timestamp":%s,"payload":%s}',
                     md5(concat_ws(' ', ledger_id, id, date_part('epoch', accepted_at)::numeric)), topic,
                     coalesce(to_json(key), 'null'), to_json(accepted_at), args)::json,
-                context, id, null, group_name, null)::_request
+                context, id, null, group_name, null, null)::_request
             from (select * from copy where fits order by id, name) c
             cross join lateral (
                 select key, suppress_reports, trace, accepted_at, args, context, group_name

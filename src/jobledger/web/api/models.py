@@ -45,6 +45,7 @@ class Submission(Model):
     delay: Seconds | None = None
     run_at: AwareDatetime | None = None
     wake: Key | None = None
+    max_delay: Seconds | None = None
     priority: Annotated[int, Field(ge=-MAX_COUNT, le=MAX_COUNT)] | None = None
     queue: Name | None = None
     expires: Seconds | None = None
