@@ -73,7 +73,9 @@ def time_pages() -> None:
     )
 
 
-def time_firing(name: str, relays: int, is_varied: bool = False, **options: Callable) -> None:
+def time_firing(
+    name: str, relays: int, is_varied: bool = False, jobs_due: int = DUE, **options: Callable
+) -> None:
     slot = (ledger.admin.now() + AHEAD).replace(minute=0, second=0, microsecond=0)
 
     def timing(n: int) -> dict:
@@ -90,14 +92,14 @@ def time_firing(name: str, relays: int, is_varied: bool = False, **options: Call
             running.enter_context(bench.relay())
         until_due = (slot - ledger.admin.now()).total_seconds()
         ledger._database.run(run_call("_shift_clock", until_due - 0.5))
-        done = f"select count(*) = {DUE} {jobs} and state = 'done'"
+        done = f"select count(*) = {jobs_due} {jobs} and state = 'done'"
         bench.until(lambda: bench.sql(done, *bounds)[0][0], pause=0.5)
     ((count, distinct, first, fired, settled),) = bench.sql(
         "select count(*), count(distinct event_id), min(accepted_at), max(accepted_at), "
         f"max(settled_at) {jobs}",
         *bounds,
     )
-    if (count, distinct) != (DUE, DUE) or first < slot:
+    if (count, distinct) != (jobs_due, jobs_due) or first < slot:
         raise RuntimeError(f"{count} jobs for {distinct} slots, the first at {first}")
     bench.report(f"10,000 due, {name}: the last fired", (fired - slot).total_seconds(), "s")
     bench.report("  the last done", (settled - slot).total_seconds(), "s")
@@ -112,3 +114,5 @@ def main() -> None:
     time_firing("in every zone", 1, is_varied=True)
     own = {"key": "k{}".format, "on_busy": lambda _: "reject", "group": "g{}".format}
     time_firing("own keys and groups", 1, **own)
+    bench.fill(ledger.ref("unserved").using(key=f"k{n}").request() for n in range(0, DUE, 10))
+    time_firing("a tenth of the keys busy", 1, jobs_due=DUE - DUE // 10, **own)

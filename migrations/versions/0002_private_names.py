@@ -213,7 +213,7 @@ def _changes() -> list[str]:
         alter table _schedule alter cron drop not null, alter seen_at drop not null,
             add every bigint, add declared boolean not null default true, add options text,
             add arguments text, add paused_at timestamptz, add next_slot timestamptz,
-            add error text, add retry_at timestamptz,
+            add error text, add retry_at timestamptz, add triggered_at timestamptz,
             set (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000,
                 autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false);
         create index _schedule_due on _schedule (coalesce(retry_at, next_slot, since))

@@ -40,4 +40,7 @@ def test_bad_puts_store_nothing(cli, ledger, echo, drain):
         (["--every", "1m", "--on-busy", "reject"], "needs a key"),
     ]:
         assert cause in cli("schedules", "put", "s", "echo", *words, code=2)
+    mistyped = "schedules", "put", "s", "ecko", "--every", "1m"
+    assert "did you mean 'echo'" in cli(*mistyped, code=2)
     assert ledger.schedules.list() == []
+    assert "created" in cli(*mistyped, "--new")

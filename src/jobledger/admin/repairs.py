@@ -37,9 +37,8 @@ ACTIONS: dict[str, tuple[str, ...]] = {
     "release_key": ("job_id", "revision"),
     "declare_dead": ("renewed_at",),
     **dict.fromkeys(("pause", "resume", "unsubscribe"), ()),
-    **dict.fromkeys(
-        ("pause_schedule", "resume_schedule", "trigger_schedule", "delete_schedule"), ()
-    ),
+    "trigger_schedule": ("shown_at",),
+    **dict.fromkeys(("pause_schedule", "resume_schedule", "delete_schedule"), ()),
 }
 # The jobs that filters mean, unless they name a state or a wait.
 _USUAL_STATES = {"cancel": ["pending"], "retry": ["failed", "retrying"]}

@@ -81,6 +81,7 @@ def _parse_object(text: str) -> dict[str, Any]:
 @click.option("--priority", type=int)
 @click.option("--group", metavar="NAME")
 @click.option("--expires", type=parse_age, metavar="AGE", help="Cancel a job that starts later.")
+@click.option("--new", is_flag=True, help="The task or the queue is not known yet.")
 @why_option
 @pass_ledger
 def put(
@@ -92,12 +93,20 @@ def put(
     every: float | None,
     tz: str,
     args: dict[str, Any] | None,
+    new: bool,
     why: str | None,
     **options: Any,
 ) -> None:
     """Create a schedule, or replace its timing and its whole request."""
     if (cron is None) == (every is None):
         raise click.UsageError("pass either --cron or --every")
+    if not new:
+        try:
+            ledger.admin.check_names(task=task, queue=options["queue"])
+        except jobledger.InvalidRequest as error:
+            raise jobledger.InvalidRequest(
+                f"{error} (to put it all the same, pass --new)"
+            ) from None
     given = {option: value for option, value in options.items() if value is not None}
     request = ledger.ref(task).using(**given).request(**args or {})
     answer = ledger.schedules.put(

@@ -14,9 +14,10 @@ from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 from jobledger import Busy, Fail, InvalidRequest, JobNotFound, Ledger, LedgerError, testing
 from jobledger.features.schedules import operations
 from jobledger.features.schedules.scheduler import Scheduler
-from tests.db.test_access import SECRET, connect_as, role  # noqa: F401
 from tests.features.schedules.conftest import YEARLY, YEARS
 from tests.waiting import wait_until
+
+SECRET = "hunter2"
 
 
 @pytest.fixture
@@ -156,6 +157,13 @@ def test_a_trigger_leaves_the_slots_alone(ledger, put, sql):
     assert sql("select job_id, subject, who from audit") == [(job.id, "s", "ann")]
 
 
+def test_a_trigger_from_one_page_counts_once(ledger, put, fired):
+    put("s")
+    shown_at = ledger.admin.now()
+    answers = [ledger.admin.repair("trigger_schedule", "s", shown_at=shown_at) for _ in range(2)]
+    assert (answers, fired()) == (["triggered", "stale"], [1])
+
+
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
 def test_every_async_call_joins_a_transaction(ledger, postgres_url, sql, driver):
     schedules, request = ledger.schedules, ledger.ref("t").request()
@@ -283,7 +291,7 @@ def test_no_one_else_can_take_a_slot_s_event_id(ledger, sql):
 
 
 @pytest.mark.parametrize(("has", "lacks"), [("submit", "repair"), ("repair", "submit")])
-def test_a_put_needs_both_accesses(role, schema, connect, ledger, has, lacks):  # noqa: F811
+def test_a_put_needs_both_accesses(role, schema, connect, ledger, has, lacks):
     with closing(Ledger(role(has), schema)) as theirs:
         request, tx = theirs.ref("t").request(), connect()
         with pytest.raises(LedgerError, match=f"permission denied.*'{lacks}'"):
@@ -297,10 +305,10 @@ def test_a_put_needs_both_accesses(role, schema, connect, ledger, has, lacks):  
         assert theirs.schedules.trigger("s").id
 
 
-def test_a_reader_sees_no_arguments_and_changes_nothing(role, schema, put):  # noqa: F811
+def test_a_reader_sees_no_arguments_and_changes_nothing(role, schema, put):
     put("s", SECRET, context={"token": SECRET}, key="k")
-    with connect_as(role("read"), schema) as connection:
-        assert SECRET not in str(connection.execute("table schedules").fetchall())
+    with psycopg.connect(role("read")) as connection:
+        assert SECRET not in str(connection.execute(f"table {schema}.schedules").fetchall())
     with closing(Ledger(role("read"), schema)) as theirs:
         schedules = theirs.schedules
         assert [(s.args, s.context, s.options["key"]) for s in schedules.list()] == [

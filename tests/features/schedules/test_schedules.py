@@ -223,6 +223,7 @@ def test_a_full_queue_puts_the_slot_off(ledger, deploy, skip, fired):
         (YEARLY, "Europe", {}, "no time zone"),
         (YEARLY, "../x", {}, "no time zone"),
         (YEARLY, "UTC", {"event_id": "e"}, "its own event_id"),
+        (YEARLY, "UTC", {"depends_on": [1]}, "leave depends_on out"),
         ("0 * * * *", "UTC", {}, "declared twice"),
     ],
 )

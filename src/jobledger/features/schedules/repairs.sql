@@ -68,17 +68,23 @@ begin
     return answer;
 end $$;
 
-create function trigger_schedule(name text, why text default null, who text default null) returns text
-language plpgsql @entry as $$
+create function trigger_schedule(
+    name text, why text default null, who text default null, shown_at timestamptz default null
+) returns text language plpgsql @entry as $$
 declare
-    answer json := _trigger_schedule(trigger_schedule.name, 'own', why, who);
+    answer json;
 begin
+    if (select s.triggered_at from _schedule s where s.name = trigger_schedule.name for update) > shown_at then
+        return 'stale';
+    end if;
+    answer := _trigger_schedule(trigger_schedule.name, 'own', why, who);
+    update _schedule s set triggered_at = _now() where s.name = trigger_schedule.name and answer ->> 0 is not null;
     return case when answer is null then 'not_found' when answer ->> 1 is null then 'triggered'
         when answer ->> 1 = 'busy' then 'key_busy' else 'queue_full' end;
 end $$;
 
 comment on function trigger_schedule is
-'Submits its request now, and leaves its slots as they are. Answers triggered, key_busy, queue_full or not_found.';
+'Submits its request now, and leaves its slots as they are. Answers triggered, key_busy, queue_full, not_found or, if this function has triggered it since shown_at, stale.';
 
 grant execute on function pause_schedule, resume_schedule, delete_schedule, trigger_schedule to repair;
 grant execute on function _trigger_schedule to repair;

@@ -40,6 +40,8 @@ def define(name: str, request: Request[Any], timing: Timing) -> Definition:
     options = options_of(request)
     if fixed := options.keys() & {"event_id", "run_at"}:
         raise InvalidRequest(f"each slot has its own {min(fixed)}; leave it out of the request")
+    if "depends_on" in options:
+        raise InvalidRequest("a slot waits for no other job; leave depends_on out of the request")
     text = f"{digest_of(request)} {timing.tz} {timing.cron or f'every {timing.every}'}"
     if context := options.get("context"):
         text += f" {json.dumps(context, sort_keys=True)}"

@@ -26,7 +26,8 @@ create table _schedule (
     next_slot timestamptz,
     -- Why that slot could not fire, and when it is tried again.
     error text,
-    retry_at timestamptz
+    retry_at timestamptz,
+    triggered_at timestamptz
 ) with (@busy);
 create index _schedule_due on _schedule (coalesce(retry_at, next_slot, since))
 where not declared and paused_at is null;
