@@ -19,7 +19,7 @@ from sqlalchemy import text
 
 from jobledger import Backoff, Fail, Ledger, current_run
 from jobledger.delivery import Amqp, Message, RedisStream, Webhook
-from tests.chaos.records import CHUNKS, CONCURRENCY, RATE
+from tests.chaos.records import CHUNKS, CONCURRENCY, GROUP_CONCURRENCY, GROUP_RATE, RATE
 
 # No constraint, so that a doubled write lands and can be seen.
 TABLES = """
@@ -317,6 +317,20 @@ async def few_at_once(n: int, seconds: float):
 
 @task(global_rate=RATE)
 async def few_a_second(n: int, seconds: float):
+    with witnessed(n) as result:
+        await asyncio.sleep(seconds)
+        return result
+
+
+@task(group_concurrency=GROUP_CONCURRENCY)
+async def few_in_a_group(n: int, seconds: float):
+    with witnessed(n) as result:
+        await asyncio.sleep(seconds)
+        return result
+
+
+@task(group_rate=GROUP_RATE)
+async def few_a_second_in_a_group(n: int, seconds: float):
     with witnessed(n) as result:
         await asyncio.sleep(seconds)
         return result

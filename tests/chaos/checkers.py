@@ -8,7 +8,7 @@ from bisect import bisect_left
 from collections import Counter
 from itertools import pairwise
 
-from tests.chaos.records import CHUNKS, CONCURRENCY, RATE, grouped
+from tests.chaos.records import CHUNKS, CONCURRENCY, GROUP_CONCURRENCY, GROUP_RATE, RATE, grouped
 
 CHECKERS = []
 
@@ -229,21 +229,53 @@ def no_timer_fires_early_or_once_superseded(evidence):
                 yield f"{key}: {job} fired after order {newer.n} had superseded it"
 
 
-@checker
-def no_limit_is_exceeded(evidence):
+def _too_many_at_once(evidence, jobs, most):
     running = []
-    for call in _live_calls(evidence, [job for job in evidence.jobs if job.task == "few_at_once"]):
+    for call in _live_calls(evidence, jobs):
         running = [other for other in running if other.ended_at > call.began_at] + [call]
-        if len(running) > CONCURRENCY:
+        if len(running) > most:
             yield f"{len(running)} calls at once: {running}"
+
+
+def _too_many_starts(evidence, jobs, most, period):
     # By the claims, since a frozen relay calls its handlers late. A claim is dated to within the
     # length of its statement, hence the tenth.
-    most, period = RATE
-    metered = {job.id for job in evidence.jobs if job.task == "few_a_second"}
+    metered = {job.id for job in jobs}
     starts = sorted(run.started_at for run in evidence.runs if run.job_id in metered)
     for first, one_too_many in zip(starts, starts[most:], strict=False):
         if one_too_many - first < period * 0.9:
             yield f"{most + 1} starts in the {one_too_many - first:.3f} s from {first}"
+
+
+@checker
+def no_limit_is_exceeded(evidence):
+    jobs = grouped(evidence.jobs, lambda job: job.task)
+    yield from _too_many_at_once(evidence, jobs["few_at_once"], CONCURRENCY)
+    yield from _too_many_starts(evidence, jobs["few_a_second"], *RATE)
+
+
+def _by_group(evidence, wanted):
+    chosen = [(order, job) for order, job in evidence.accepted if wanted(order)]
+    for pairs in grouped(chosen, lambda pair: pair[0].group).values():
+        yield [job for _, job in pairs]
+
+
+@checker
+def no_group_passes_its_limits(evidence):
+    for jobs in _by_group(evidence, lambda order: order.task == "few_in_a_group"):
+        yield from _too_many_at_once(evidence, jobs, GROUP_CONCURRENCY)
+    for jobs in _by_group(evidence, lambda order: order.task == "few_a_second_in_a_group"):
+        yield from _too_many_starts(evidence, jobs, *GROUP_RATE)
+
+
+@checker
+def every_group_gets_all_of_its_slots_back(evidence):
+    for jobs in _by_group(evidence, lambda order: order.fills_group):
+        runs = [evidence.run.get((job.id, 1)) for job in jobs]
+        if None in runs or max(r.started_at for r in runs) > min(
+            r.ended_at or math.inf for r in runs
+        ):
+            yield f"these should have run together: {jobs}"
 
 
 @checker

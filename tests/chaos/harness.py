@@ -54,6 +54,9 @@ class Harness:
             self._storm()
             self._say("healed")
             self._drain()
+            if "group-concurrency" in self._options.work:
+                self.submitter.fill_groups()
+                self._drain()
             self._say("checking")
             self.incarnation_ends = Counter(dict(rig.query(_ENDS)))
             evidence = gather(rig, self._injections())

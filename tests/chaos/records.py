@@ -8,6 +8,10 @@ from typing import Any, NamedTuple
 # The limits of the tasks `few_at_once` and `few_a_second`.
 CONCURRENCY = 3
 RATE = (10, 1.0)
+# Those of `few_in_a_group` and `few_a_second_in_a_group`, and how many groups each has.
+GROUP_CONCURRENCY = 2
+GROUP_RATE = (3, 1.0)
+GROUPS = 4
 # How many the task `streams` emits.
 CHUNKS = 3
 # A fault must heal or be reported within this many seconds.
@@ -32,6 +36,9 @@ class Order:
     acknowledged_at: float | None = None
     # The answer to its cancel, or "unknown" if the first answer was lost.
     cancel: str | None = None
+    group: str | None = None
+    # It was submitted after all else had settled, with enough others to fill its group's slots.
+    fills_group: bool = False
 
 
 class Job(NamedTuple):

@@ -9,11 +9,11 @@ import psycopg
 
 from jobledger import Busy, DatabaseUnavailable
 from tests.chaos import app
-from tests.chaos.records import Order, grouped
+from tests.chaos.records import GROUP_CONCURRENCY, GROUPS, Order, grouped
 
 # For each sort of work: its share of a thousand orders, its tasks, and how many keys it has.
 WORK = {
-    "plain": (517, ["in_thread", "in_coroutine", "in_coroutine"], 0),
+    "plain": (452, ["in_thread", "in_coroutine", "in_coroutine"], 0),
     "child": (4, ["in_child"], 0),
     "write": (60, ["writes_late", "writes_early"], 0),
     "late-write": (10, ["writes_late"], 0),
@@ -36,6 +36,10 @@ WORK = {
     "wake": (10, ["in_coroutine"], 5),
     "concurrency": (15, ["few_at_once"], 0),
     "rate": (10, ["few_a_second"], 0),
+    "group": (25, ["in_thread", "in_coroutine", "fails_once", "has_follow_up"], 0),
+    "group-key": (10, ["in_coroutine", "writes_late"], 10),
+    "group-concurrency": (20, ["few_in_a_group"], 0),
+    "group-rate": (10, ["few_a_second_in_a_group"], 0),
     "stream": (5, ["streams"], 0),
     "batch": (40, ["in_thread", "in_coroutine", "in_coroutine", "fails"], 0),
     "message": (30, ["message"], 20),
@@ -82,16 +86,31 @@ class Submitter:
             self._seal()
         self._disconnect()
 
+    def fill_groups(self):
+        orders = [
+            Order(next(self._numbers), "few_in_a_group", seconds=0.5, group=group, fills_group=True)
+            for group in [f"group-{n}" for n in range(GROUPS)] * GROUP_CONCURRENCY
+        ]
+        self._persist(self._at_once, orders)
+        self._record(orders)
+
     def _draw(self, sort):
         random, (_, tasks, keys) = self._random, WORK[sort]
         order = Order(next(self._numbers), random.choice(tasks))
         order.key = f"{sort}-{random.randrange(keys)}" if keys else None
         # Most are quick. The slow ones make sure that each fault finds runs under way.
-        slow = sort.startswith("late-") or sort in ("cancel", "hold", "replace")
+        slow = sort.startswith("late-") or sort in (
+            "cancel",
+            "hold",
+            "replace",
+            "group-concurrency",
+        )
         slow = slow or random.random() < 0.1
         order.seconds = round(random.uniform(0.1, 0.5) if slow else random.uniform(0, 0.01), 3)
         if sort in ("replace", "coalesce", "reject"):
             order.on_busy = sort
+        elif sort.startswith("group"):
+            order.group = f"group-{random.randrange(GROUPS)}"
         elif sort == "delay":
             order.delay = round(random.uniform(0.01, 2), 3)
         elif sort == "wake":
@@ -211,7 +230,7 @@ def _goes_with_others(order):
 
 
 def _request(order):
-    options = {name: getattr(order, name) for name in ("key", "on_busy", "delay", "wake")}
+    options = {name: getattr(order, name) for name in ("key", "on_busy", "delay", "wake", "group")}
     task = getattr(app, order.task).using(event_id=str(order.n), **options)
     if order.task == "in_bulk":
         return task.request(app.Line(order.n, order.seconds))

@@ -26,6 +26,7 @@ PLAIN, WRITER, PARENT, HELD, CANCELLED, FIRST, SECOND, TIMER, STREAM = range(1, 
 REJECT, REPLACE, COALESCE, WAKE, MESSAGE = 10, 12, 14, 16, 18  # and the number after each
 MEMBER, FINAL, ROLLED_BACK, FOLLOW_UP, TICK = range(20, 25)
 FEW, METERED, POISON = 30, 40, 60
+IN_GROUP, GROUP_METERED, FILLING = 70, 80, 90
 HEALED, REPORTED = "freeze", "table-lock"
 
 
@@ -80,6 +81,16 @@ def sound():
         add(e, n, "few_at_once")
     for n in range(METERED, METERED + 11):
         add(e, n, "few_a_second")
+    # Each limit is passed by two groups together, and by neither alone.
+    for n in range(IN_GROUP, IN_GROUP + 4):
+        add(e, n, "few_in_a_group", group="aabb"[n - IN_GROUP])
+        change(e.calls, n, ended_at=IN_GROUP + 5)
+    for n in range(GROUP_METERED, GROUP_METERED + 4):
+        add(e, n, "few_a_second_in_a_group", group="aaab"[n - GROUP_METERED])
+        change(e.runs, n, started_at=GROUP_METERED)
+    for n in (FILLING, FILLING + 1):
+        add(e, n, "few_in_a_group", group="a", fills_group=True)
+        change(e.runs, n, started_at=FILLING)
     add(e, POISON, "kills_its_relay", "failed", ran=False)
     e.injections.append(Injection(HEALED, 0, 1, deadline=2, relay="relay-0", task="in_thread"))
     e.injections.append(Injection(REPORTED, 200, 240, deadline=230, cause="lock"))
@@ -105,6 +116,10 @@ def overlap_all(e):
 def bunch_starts(e):
     for n in range(METERED, METERED + 11):
         change(e.runs, n, started_at=n / 20)
+
+
+def move_to_group(e, n, group):
+    next(order for order in e.orders if order.n == n).group = group
 
 
 DOCTORED = {
@@ -162,6 +177,14 @@ DOCTORED = {
         lambda e: rerun(e, WAKE),
     ],
     "no_limit_is_exceeded": [overlap_all, bunch_starts],
+    "no_group_passes_its_limits": [
+        lambda e: move_to_group(e, IN_GROUP + 3, "a"),
+        lambda e: move_to_group(e, GROUP_METERED + 3, "a"),
+    ],
+    "every_group_gets_all_of_its_slots_back": [
+        lambda e: change(e.runs, FILLING + 1, started_at=FILLING + 1),
+        lambda e: remove(e.runs, FILLING),
+    ],
     "each_final_job_comes_once_and_last": [
         lambda e: remove(e.jobs, FINAL),
         lambda e: e.jobs.append(Job(99, "final", FINAL, "done", None, None, 98, 99)),
