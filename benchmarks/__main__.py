@@ -18,6 +18,7 @@ OTHERS = [
     "django_orm",
     *("recovery", "keys", "groups", "messages", "operating", "agents", "variations", "interfaces"),
     *("migrating", "pathological", "production", "recording", "scheduling", "soak", "waiting"),
+    "workflows",
 ]
 SETTINGS = {"shared_buffers": "1GB", "max_connections": 200, "max_wal_size": "4GB"}
 

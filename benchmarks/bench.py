@@ -26,12 +26,12 @@ def sqlalchemy_url(driver: str = "psycopg") -> str:
 
 
 @cache
-def _operator() -> psycopg.Connection:
-    return psycopg.connect(url(), autocommit=True, prepare_threshold=None)
+def _operator(at: str) -> psycopg.Connection:
+    return psycopg.connect(at, autocommit=True, prepare_threshold=None)
 
 
 def sql(statement: str, *params: object) -> list:
-    cursor = _operator().execute(statement, params or None)
+    cursor = _operator(url()).execute(statement, params or None)
     return cursor.fetchall() if cursor.description else []
 
 
@@ -41,6 +41,18 @@ def reset() -> None:
     ledger.migrate()
     sql(f"create table {SCHEMA}.row (id bigserial primary key, n integer, text text)")
     sql("checkpoint")
+
+
+@contextmanager
+def on_database(other: str) -> Iterator[None]:
+    """Meanwhile the ledger, `sql` and new relays are on that one."""
+    before, os.environ["JOBLEDGER_URL"] = url(), other
+    ledger.configure(other)
+    try:
+        yield
+    finally:
+        os.environ["JOBLEDGER_URL"] = before
+        ledger.configure(before)
 
 
 def chunks(items: Iterable, size: int) -> Iterator[list]:

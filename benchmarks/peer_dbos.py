@@ -37,7 +37,9 @@ def fill(count: int, workflow: str) -> None:
     bench.sql("checkpoint")
 
 
-def drain_rate(count: int, url: str | None, workflow: str, steps_each: int) -> float:
+def drain_rate(
+    count: int, url: str | None, workflow: str, steps_each: int, makes: int = 0
+) -> float:
     """From the first claim to the last completion. `url` is the worker's way to the database."""
     fill(count, workflow)
     unfinished = (
@@ -49,13 +51,18 @@ def drain_rate(count: int, url: str | None, workflow: str, steps_each: int) -> f
         f"from {SCHEMA}.workflow_status where status = 'SUCCESS'"
     )
     ((steps,),) = bench.sql(f"select count(*) from {SCHEMA}.operation_outputs")
-    if (done, steps) != (count, steps_each * count):
+    if (done, steps) != (count * (1 + makes), steps_each * count):
         raise RuntimeError(f"DBOS finished {done} of {count} jobs, with {steps} steps")
     return count / milliseconds * 1000
 
 
 def five_steps_rate(count: int, url: str | None = None) -> float:
     return drain_rate(count, url, "five_steps", steps_each=5)
+
+
+def ten_children_rate(count: int) -> float:
+    """To start a child and to get its result are a step each."""
+    return drain_rate(count, None, "ten_children", steps_each=20, makes=10)
 
 
 def one_row_rate(count: int, url: str | None = None) -> float:
@@ -96,6 +103,16 @@ def launch() -> None:
     @DBOS.workflow(name="one_row")
     def one_row(n: int, text: str) -> None:
         insert_row(n, text)
+
+    @DBOS.workflow(name="child")
+    def child(n: int, text: str) -> int:
+        return n
+
+    @DBOS.workflow(name="ten_children")
+    def ten_children(n: int, text: str) -> int:
+        # Started here and not through the queue, which is quicker and cannot fill it with parents.
+        handles = [DBOS.start_workflow(child, each, text) for each in range(10)]
+        return sum(handle.get_result(polling_interval_sec=0.01) for handle in handles)
 
     DBOS.launch()
     DBOS.register_queue(QUEUE, worker_concurrency=CONCURRENCY, polling_interval_sec=0.01)

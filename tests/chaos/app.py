@@ -17,9 +17,17 @@ from pathlib import Path
 
 from sqlalchemy import text
 
-from jobledger import Backoff, Fail, Ledger, current_run
+from jobledger import Backoff, Fail, Ledger, WaitTimeout, current_run
 from jobledger.delivery import Amqp, Message, RedisStream, Webhook
-from tests.chaos.records import CHUNKS, CONCURRENCY, GROUP_CONCURRENCY, GROUP_RATE, RATE
+from tests.chaos.records import (
+    CHUNKS,
+    CONCURRENCY,
+    GROUP_CONCURRENCY,
+    GROUP_RATE,
+    PARTS,
+    RATE,
+    RELEASES,
+)
 
 # No constraint, so that a doubled write lands and can be seen.
 TABLES = """
@@ -50,19 +58,19 @@ def _journal():
     return os.open(os.environ["CHAOS_JOURNAL"], os.O_WRONLY | os.O_APPEND)
 
 
+def _note(what, n):
+    run = current_run()
+    line = f"{what} {run.job_id} {run.generation} {n} {os.getpid()} {time.time()}\n"
+    os.write(_journal(), line.encode())
+
+
 @contextmanager
 def witnessed(n):
-    run = current_run()
-
-    def note(what):
-        line = f"{what} {run.job_id} {run.generation} {n} {os.getpid()} {time.time()}\n"
-        os.write(_journal(), line.encode())
-
-    note("began")
+    _note("began", n)
     try:
-        yield [n, run.generation]
+        yield [n, current_run().generation]
     finally:
-        note("ended")
+        _note("ended", n)
 
 
 def _row(n, label, key=None, message=None):
@@ -298,6 +306,43 @@ async def has_async_steps(n: int, seconds: float):
             await current_run().astep(step, awrite, n, step)
             await asyncio.sleep(seconds / 2)
         await awrite(n)
+        return result
+
+
+@task()
+async def part(n: int, number: int) -> int:
+    await awrite(n, f"part {number}")
+    return number
+
+
+def _write_once(n: int, label: str) -> int:
+    write(n, label)
+    return current_run().generation
+
+
+def _answer_to(name, n, seconds):
+    run = current_run()
+    match name:
+        case "parts":
+            return run.gather(name, [part.request(n, number) for number in range(PARTS)])
+        case "first":
+            return run.receive(name, "value")
+        case "second":
+            try:
+                return run.receive(name, "value", timeout=seconds)
+            except WaitTimeout:
+                return "timeout"
+        case "nap":
+            return run.sleep(name, seconds)
+    return run.step(name, _write_once, n, name)
+
+
+@task()
+def workflow(n: int, seconds: float):
+    with witnessed(n) as result:
+        for name in RELEASES[int(os.environ["CHAOS_RELEASE"])]:
+            _note(f"{name}={_answer_to(name, n, seconds)}".replace(" ", ""), n)
+        write(n)
         return result
 
 

@@ -8,13 +8,24 @@ from bisect import bisect_left
 from collections import Counter
 from itertools import pairwise
 
-from tests.chaos.records import CHUNKS, CONCURRENCY, GROUP_CONCURRENCY, GROUP_RATE, RATE, grouped
+from tests.chaos.records import (
+    CHUNKS,
+    CONCURRENCY,
+    GROUP_CONCURRENCY,
+    GROUP_RATE,
+    PARTS,
+    RATE,
+    grouped,
+)
 
 CHECKERS = []
 
 _STEPS = ["result", "step 1", "step 2"]
 _ONLY_FOLLOW_UP = ("only_follows_up", "publishes", "follows_up_in_a_step", "records_in_child")
 _FOLLOW_UPS = ("follow_up", "topic:follow.up")
+_PARTS = [f"part {number}" for number in range(PARTS)]
+# Only one release has `audit`, and a workflow that is cancelled keeps what its steps wrote.
+_WORKFLOW_MAY_WRITE = {"audit", "reserve", "ship", *_PARTS}
 # The rows that each task leaves when it is done.
 _WRITES = {
     "in_child": ["result"],
@@ -28,6 +39,7 @@ _WRITES = {
     "in_bulk": ["bulk"],
     "has_steps": _STEPS,
     "has_async_steps": _STEPS,
+    "workflow": ["result", "reserve", "ship", *_PARTS],
     "final": ["result"],
     "message": ["message"],
 }
@@ -53,7 +65,7 @@ def no_job_is_lost(evidence):
 def no_job_is_doubled_or_rolled_back_yet_kept(evidence):
     accepted = {order.job_id for order, _ in evidence.accepted}
     for job in evidence.jobs:
-        derived = job.task in (*_FOLLOW_UPS, "tick") or job.task.startswith("deliver:")
+        derived = job.task in (*_FOLLOW_UPS, "tick", "part") or job.task.startswith("deliver:")
         if job.id not in accepted and not derived:
             yield f"{job} answers to no accepted order"
 
@@ -68,7 +80,10 @@ def every_job_ends_as_it_should(evidence):
             allowed[job.id] = {"cancelled", "done"}
         elif order.task in _FAILING:
             allowed[job.id] = {"failed"}
+    cancelled = {job.n for job in evidence.jobs if job.state == "cancelled" and job.task != "part"}
     for job in evidence.jobs:
+        if job.task == "part" and job.n in cancelled:
+            allowed[job.id] = {"cancelled", "done"}
         if job.state not in (states := allowed.get(job.id, {"done"})):
             yield f"{job} should be {' or '.join(sorted(states))}"
 
@@ -109,6 +124,8 @@ def no_write_is_missing_or_doubled(evidence):
         found = writes.pop(order.n, [])
         labels = Counter(write.label for write in found)
         expected = Counter(_WRITES.get(order.task, []) if job.state == "done" else [])
+        if order.task == "workflow":
+            expected |= Counter(_WORKFLOW_MAY_WRITE & labels.keys())
         if missing := expected - labels:
             yield f"missing write: {job} lacks {list(missing)}"
         if extra := labels - expected:
@@ -141,6 +158,36 @@ def no_replaced_run_records_anything(evidence):
             yield f"late progress: {run} reported last"
         elif record.at is not None and record.at > (run.ended_at or math.inf):
             yield f"late checkpoint: {run} recorded a step at {record.at}"
+
+
+@checker
+def no_replay_gets_another_answer(evidence):
+    allowed = {"first": {"1"}, "second": {"2", "timeout"}, "parts": {"[0,1]"}}
+    for (job_id, name), answers in grouped(evidence.answers, lambda answer: answer[:2]).items():
+        values = {answer.value for answer in answers}
+        if len(values) > 1 or not values <= allowed.get(name, values):
+            yield f"job {job_id} got {sorted(values)} from {name}"
+
+
+@checker
+def children_come_once_and_end_before_their_parent(evidence):
+    parts = grouped((job for job in evidence.jobs if job.task == "part"), lambda job: job.n)
+    for order, job in evidence.accepted:
+        its_parts = parts.pop(order.n, []) if order.task == "workflow" else []
+        is_late = any((part.settled_at or math.inf) > (job.settled_at or 0) for part in its_parts)
+        if is_late or len(its_parts) not in (0, PARTS):
+            yield f"{job} has the children {its_parts}"
+    for its_parts in parts.values():
+        yield f"no workflow accounts for {its_parts}"
+
+
+@checker
+def no_dependant_starts_early(evidence):
+    for order, job in evidence.accepted:
+        for prerequisite in map(evidence.job.get, order.depends_on or ()):
+            ended_at = prerequisite.settled_at or math.inf
+            if any(call.began_at < ended_at for call in evidence.calls_of[job.id]):
+                yield f"{job} began before {prerequisite} was done"
 
 
 @checker

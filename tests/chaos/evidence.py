@@ -5,7 +5,7 @@ import re
 
 from jobledger.relay.workers.handler_loop import LEFT_OPEN
 from tests.chaos import app
-from tests.chaos.records import Arrival, Call, Chunk, Evidence, Job, Record, Run, Write
+from tests.chaos.records import Answer, Arrival, Call, Chunk, Evidence, Job, Record, Run, Write
 
 _JOBS = """
 select id, task, (args ->> 'n')::bigint, state, result, error, date_part('epoch', accepted_at),
@@ -54,6 +54,11 @@ def gather(rig, injections):
         },
         runs=read_runs(rig),
         calls=_calls(rig),
+        answers=[
+            Answer(int(job_id), *what.split("="))
+            for what, job_id, *_ in rig.journal_lines()
+            if "=" in what
+        ],
         writes=list(map(Write._make, rig.query("select n, label, generation from writes"))),
         arrivals={name: list(_arrivals(rig, name)) for name in ("task", *rig.destinations)},
         records=list(map(Record._make, rig.query(_RECORDS))),
@@ -88,7 +93,7 @@ def _calls(rig):
         call = (int(job_id), int(generation), int(n))
         if what == "began":
             began.append((call, float(at)))
-        else:
+        elif what == "ended":
             ended[call] = float(at)
     return [Call(*call, at, ended.get(call)) for call, at in began]
 

@@ -14,6 +14,13 @@ GROUP_RATE = (3, 1.0)
 GROUPS = 4
 # How many the task `streams` emits.
 CHUNKS = 3
+# The steps and waits of a workflow, in each release. A relay has another release at each start.
+RELEASES = (
+    ("reserve", "parts", "first", "second", "nap", "ship"),
+    ("audit", "first", "reserve", "parts", "second", "ship"),
+    ("parts", "nap", "first", "second", "ship", "reserve"),
+)
+PARTS = 2
 # A fault must heal or be reported within this many seconds.
 REPORT_WITHIN = 30
 
@@ -30,6 +37,7 @@ class Order:
     wake: str | None = None
     batch: str | None = None
     seconds: float = 0.0
+    depends_on: list[int] | None = None
     # accepted, refused, rolled back, or lost in an asynchronous failover
     fate: str = "accepted"
     job_id: int | None = None
@@ -75,6 +83,14 @@ class Call(NamedTuple):
     n: int
     began_at: float
     ended_at: float | None
+
+
+class Answer(NamedTuple):
+    """What one run of a workflow got from a step or a wait, from its journal."""
+
+    job_id: int
+    name: str
+    value: str
 
 
 class Write(NamedTuple):
@@ -129,6 +145,7 @@ class Evidence:
     jobs: list[Job] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
     writes: list[Write] = field(default_factory=list)
     # For each subscription, in the order of arrival.
     arrivals: dict[str, list[Arrival]] = field(default_factory=dict)

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack, closing, suppress
+from itertools import count
 from pathlib import Path
 from random import Random
 
@@ -15,6 +16,7 @@ from jobledger.engine.settle.lookups import RELEASE
 from tests.chaos import app
 from tests.chaos.cluster import RELAY_ROLE, Cluster
 from tests.chaos.proxy import Proxy
+from tests.chaos.records import RELEASES
 from tests.chaos.reports import Reports
 from tests.chaos.submitter import Submitter
 from tests.delivery.servers import HttpReceiver, RabbitServer, RedisServer
@@ -71,7 +73,7 @@ class Relay:
         self.proxy = Proxy(*rig.cluster.ports)
         self.journal = rig.folder / f"{self.name}.journal"
         self.journal.touch()
-        self.lives = 0
+        self.lives, self._releases = 0, count(number)
         self.restarted_at = []
         self._lock = threading.RLock()
         self._closed = False
@@ -88,6 +90,7 @@ class Relay:
         environment |= {
             "JOBLEDGER_URL": self._rig.cluster.url(RELAY_ROLE, self.proxy.ports),
             "CHAOS_JOURNAL": str(self.journal),
+            "CHAOS_RELEASE": str(next(self._releases) % len(RELEASES)),
             "CHAOS_WITHOUT_WARNINGS": "yes" if self._rig.options.without_warnings else "",
             "TMPDIR": str(host),
         }

@@ -3,6 +3,7 @@
 import heapq
 import time
 from collections import deque
+from functools import partial
 from itertools import count
 
 import psycopg
@@ -24,6 +25,10 @@ WORK = {
     "child-record": (2, ["records_in_child"], 0),
     "late-bulk": (30, ["in_bulk"], 0),
     "steps": (12, ["has_steps", "has_async_steps"], 0),
+    "workflow": (10, ["workflow"], 0),
+    "keyed-workflow": (2, ["workflow"], 20),
+    "cancel-workflow": (3, ["workflow"], 0),
+    "dependant": (10, ["in_coroutine"], 0),
     "hold": (10, ["at_most_once"], 0),
     "keyed": (120, ["in_thread", "in_coroutine", "in_coroutine", "writes_late"], 100),
     "replace": (15, ["in_coroutine", "writes_late"], 10),
@@ -44,8 +49,12 @@ WORK = {
     "batch": (40, ["in_thread", "in_coroutine", "in_coroutine", "fails"], 0),
     "message": (30, ["message"], 20),
 }
-# Where commits are lost these would need an operator: a lost cancel or seal must be made again.
-NEEDS_EVERY_COMMIT = ("hold", "cancel", "cancel-running", "batch")
+# Where commits are lost these need an operator: a lost cancel, seal or signal must be made again.
+NEEDS_EVERY_COMMIT = (
+    *("hold", "cancel", "cancel-running", "batch"),
+    *("workflow", "keyed-workflow", "cancel-workflow", "dependant"),
+)
+_OPTIONS = ("key", "on_busy", "delay", "wake", "group", "depends_on")
 _LOST = (psycopg.OperationalError, DatabaseUnavailable)
 
 
@@ -56,7 +65,9 @@ class Submitter:
         self._random, self._url, self._work, self._incidents = random, url, work, incidents
         self._weights = [WORK[sort][0] for sort in work]
         self._numbers = count(1)
-        self._cancels = []
+        # What is to be done once there are so many orders: that count, a tie-breaker, and the call.
+        self._later = []
+        self._ties = count()
         self._wanted = deque()
         self._batches = count(1)
         self._batch, self._members = "batch-0", 0
@@ -78,10 +89,10 @@ class Submitter:
             while self._wanted:
                 self._persist(self._at_once, orders := [self._wanted.popleft()])
                 self._record(orders)
-            while self._cancels and self._cancels[0][0] <= len(self.orders):
-                self.cancel(heapq.heappop(self._cancels)[-1])
-        for *_, order in self._cancels:
-            self.cancel(order)
+            while self._later and self._later[0][0] <= len(self.orders):
+                heapq.heappop(self._later)[-1]()
+        for *_, action in sorted(self._later):
+            action()
         if self._members:
             self._seal()
         self._disconnect()
@@ -117,11 +128,24 @@ class Submitter:
             order.delay, order.wake = 1, "alarm"
         elif sort == "batch":
             order.batch = self._batch
-        elif sort == "cancel":
-            heapq.heappush(self._cancels, (order.n + random.randrange(200), order.n, order))
+        elif sort in ("cancel", "cancel-workflow"):
+            self._put_off(random.randrange(200), self.cancel, order)
         elif sort == "cancel-running":
-            heapq.heappush(self._cancels, (order.n + 400, order.n, order))
+            self._put_off(400, self.cancel, order)
+        elif sort == "dependant":
+            order.depends_on = [each.job_id for each in self.orders[-30:] if _will_be_done(each)]
+        if order.task == "workflow":
+            order.seconds = round(random.uniform(0, 0.5), 3)
+            for value, after in enumerate(sorted(random.choices(range(400), k=2)), 1):
+                self._put_off(after, self._send, order, value)
         return order
+
+    def _put_off(self, by, action, order, *args):
+        heapq.heappush(self._later, (order.n + by, next(self._ties), partial(action, order, *args)))
+
+    def _send(self, order, value):
+        if order.fate == "accepted":
+            self._persist(app.ledger.job(order.job_id).send, "value", value, event_id=str(value))
 
     def _submit_bundle(self, size):
         random = self._random
@@ -229,8 +253,13 @@ def _goes_with_others(order):
     return order.task != "message" and order.on_busy != "reject"
 
 
+def _will_be_done(order):
+    is_plain = order.task in ("in_thread", "in_coroutine") and not order.key and not order.wake
+    return is_plain and order.job_id is not None
+
+
 def _request(order):
-    options = {name: getattr(order, name) for name in ("key", "on_busy", "delay", "wake", "group")}
+    options = {name: getattr(order, name) for name in _OPTIONS}
     task = getattr(app, order.task).using(event_id=str(order.n), **options)
     if order.task == "in_bulk":
         return task.request(app.Line(order.n, order.seconds))

@@ -8,6 +8,7 @@ import pytest
 from tests.chaos import checkers
 from tests.chaos.faults import KINDS, plan_lanes
 from tests.chaos.records import (
+    Answer,
     Arrival,
     Call,
     Chunk,
@@ -27,6 +28,7 @@ REJECT, REPLACE, COALESCE, WAKE, MESSAGE = 10, 12, 14, 16, 18  # and the number 
 MEMBER, FINAL, ROLLED_BACK, FOLLOW_UP, TICK = range(20, 25)
 FEW, METERED, POISON = 30, 40, 60
 IN_GROUP, GROUP_METERED, FILLING = 70, 80, 90
+WORKFLOW, PART, DEPENDANT = 110, 111, 113
 HEALED, REPORTED = "freeze", "table-lock"
 
 
@@ -92,6 +94,12 @@ def sound():
         add(e, n, "few_in_a_group", group="a", fills_group=True)
         change(e.runs, n, started_at=FILLING)
     add(e, POISON, "kills_its_relay", "failed", ran=False)
+    add(e, WORKFLOW, "workflow")
+    e.jobs += [Job(PART + n, "part", WORKFLOW, "done", n, None, 110.2, 110.3) for n in range(2)]
+    labels = ("result", "reserve", "ship", "part 0", "part 1")
+    e.writes += [Write(WORKFLOW, label, 1) for label in labels]
+    e.answers += [Answer(WORKFLOW, "second", "timeout")] * 2
+    add(e, DEPENDANT, depends_on=[WORKFLOW])
     e.injections.append(Injection(HEALED, 0, 1, deadline=2, relay="relay-0", task="in_thread"))
     e.injections.append(Injection(REPORTED, 200, 240, deadline=230, cause="lock"))
     e.reports += [Report("relay-1", 203, "lock timeout"), Report("doctor", 201, "has locked")]
@@ -134,6 +142,16 @@ DOCTORED = {
         lambda e: change(e.jobs, CANCELLED, state="done"),
         lambda e: change(e.jobs, POISON, state="pending"),
     ],
+    "no_replay_gets_another_answer": [
+        lambda e: e.answers.append(Answer(WORKFLOW, "second", "2")),
+        lambda e: e.answers.append(Answer(WORKFLOW, "first", "2")),
+    ],
+    "children_come_once_and_end_before_their_parent": [
+        lambda e: change(e.jobs, PART, settled_at=199),
+        lambda e: change(e.jobs, PART, n=PLAIN),
+        lambda e: e.jobs.append(Job(99, "part", WORKFLOW, "done", 0, None, 110.2, 110.3)),
+    ],
+    "no_dependant_starts_early": [lambda e: change(e.calls, DEPENDANT, began_at=WORKFLOW)],
     "no_job_settles_twice": [lambda e: rerun(e, PLAIN)],
     "each_result_is_from_the_settling_run": [
         lambda e: change(e.runs, PLAIN, outcome="crashed"),
@@ -144,6 +162,7 @@ DOCTORED = {
         lambda e: remove(e.runs, PLAIN),
     ],
     "no_write_is_missing_or_doubled": [
+        lambda e: e.writes.append(Write(WORKFLOW, "reserve", 2)),
         lambda e: remove(e.writes, WRITER),
         lambda e: e.writes.append(Write(WRITER, "result", 2)),
         lambda e: change(e.writes, WRITER, generation=2),

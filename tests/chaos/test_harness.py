@@ -49,6 +49,7 @@ def test_every_promise_holds_under_faults(harness):
     assert all(count_of(kind, output) for kind in kinds), output
     assert count_of("accepted", output) >= 2500
     assert count_of("crashed", output) and count_of("lease_expired", output), output
+    assert count_of("suspended", output), output
     assert count_of("timed_out", output) and count_of("stopping", output), output
 
 
