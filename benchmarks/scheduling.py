@@ -2,26 +2,28 @@
 
 import statistics
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from zoneinfo import ZoneInfo, available_timezones
 
 import psycopg
+from sqlalchemy import URL, make_url
 
 from benchmarks import bench
 from benchmarks.operating import report_time
 from benchmarks.shells import run_command, server
 from benchmarks.workload import SCHEMA, TEXT, ledger, on_coroutine
+from jobledger import Ledger
 from jobledger.db.operation import run_call
 
-STORED, DUE, IDLE_SECONDS = 100_000, 10_000, 4
+STORED, DUE, IDLE_SECONDS = 100_000, 10_000, 8
 ZONES = sorted(available_timezones())
 # The hour in which schedules fall due is this far away, until the ledger's clock is moved.
 AHEAD = timedelta(days=2)
 _BACKENDS = """select pid from pg_stat_activity
-    where datname = current_database() and starts_with(application_name, 'jobledger')"""
+    where datname = %s and starts_with(application_name, 'jobledger')"""
 
 
 def put_all(prefix: str, count: int, timing: Callable[[int], dict], **options: Callable) -> None:
@@ -31,15 +33,38 @@ def put_all(prefix: str, count: int, timing: Callable[[int], dict], **options: C
             ledger.schedules.put(f"{prefix}:{n}", task.request(n, TEXT), tx=tx, **timing(n))
 
 
-def idle_milliseconds() -> float:
-    """Of processor time in each second, for a relay and its backends together."""
-    ledger.close()
-    with bench.relay() as relay:
-        time.sleep(1)
-        pids = [relay.pid, *(pid for (pid,) in bench.sql(_BACKENDS))]
-        before = sum(map(running_seconds, pids))
+@contextmanager
+def empty_database() -> Iterator[URL]:
+    url = make_url(bench.url()).set(database=f"{make_url(bench.url()).database}_empty")
+    bench.sql(f'create database "{url.database}"')
+    try:
+        Ledger(url.render_as_string(hide_password=False), SCHEMA).migrate()
+        yield url
+    finally:
+        bench.sql(f'drop database "{url.database}" with (force)')
+
+
+def idle_milliseconds(urls: list[URL]) -> list[float]:
+    """Processor time in each second, of a relay and its backends. One relay idles on each database,
+    all at once, so that they share the machine's noise."""
+    with ExitStack() as running:
+        relays = [
+            running.enter_context(
+                bench.stopping(
+                    bench.start_relay("--url", url.render_as_string(hide_password=False))
+                )
+            )
+            for url in urls
+        ]
+        time.sleep(3)
+        pids = [
+            [relay.pid, *(pid for (pid,) in bench.sql(_BACKENDS, url.database))]
+            for relay, url in zip(relays, urls, strict=True)
+        ]
+        before = [sum(map(running_seconds, each)) for each in pids]
         time.sleep(IDLE_SECONDS)
-        return 1000 * (sum(map(running_seconds, pids)) - before) / IDLE_SECONDS
+        after = [sum(map(running_seconds, each)) for each in pids]
+    return [1000 * (end - start) / IDLE_SECONDS for start, end in zip(before, after, strict=True)]
 
 
 def running_seconds(pid: int) -> float:
@@ -49,7 +74,6 @@ def running_seconds(pid: int) -> float:
 
 
 def time_idling() -> None:
-    without = [idle_milliseconds() for _ in range(bench.ROUNDS)]
     month = (datetime.now(UTC).month + 5) % 12 + 1
 
     def timing(n: int) -> dict:
@@ -58,7 +82,10 @@ def time_idling() -> None:
     rate = bench.rate(STORED, lambda: put_all("t", STORED, timing))
     bench.report("put, in one transaction", rate)
     bench.sql(f"vacuum analyze {SCHEMA}._schedule")
-    beside = [idle_milliseconds() for _ in range(bench.ROUNDS)]
+    ledger.close()
+    with empty_database() as empty:
+        urls = [empty, make_url(bench.url())]
+        without, beside = zip(*(idle_milliseconds(urls) for _ in range(bench.ROUNDS)), strict=True)
     for name, rounds in ("no schedule", without), ("100,000 schedules", beside):
         spread = f"ms/s ({min(rounds):.1f} to {max(rounds):.1f})"
         bench.report(f"an idle relay and its backends, {name}", statistics.median(rounds), spread)
