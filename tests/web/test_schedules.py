@@ -31,12 +31,12 @@ def test_the_pages_hold_each_schedule_once_and_in_order(client, ledger, order):
         assert client.get(f"/schedules?{bad}", BEARER).status == 400
 
 
-def test_each_button_changes_its_schedule(client, ledger, sql):
+def test_each_button_changes_its_schedule_once_if_clicked_twice(client, ledger, sql):
     ledger.schedules.put("mine &", ledger.ref("t").request(), cron="@yearly")
     for verb in (verbs := ("Pause", "Trigger", "Resume", "Delete")):
         page = client.get("/schedules?prefix=mine", BEARER).text
         confirm = client.get(html.unescape(re.search(f'href="(.+?)">{verb}', page)[1]), BEARER).text
         action = html.unescape(re.search(r'formaction="(.+?)"', confirm)[1])
-        assert client.post(action, BEARER).status == 303
+        assert [client.post(action, BEARER).status for _ in range(2)] == [303, 303]
     done = sql("select action, who from audit where subject = 'mine &' order by id")
     assert done == [(f"{verb.lower()}_schedule", "dashboard") for verb in verbs]

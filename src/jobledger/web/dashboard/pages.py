@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any, TypeAlias
 from urllib.parse import urlencode
 
@@ -146,6 +147,14 @@ def parse_repair(params: Params) -> tuple[str, str]:
     if SUBJECTS[action] == "Job":
         _parse_id("a job ID", subject)
     return action, subject
+
+
+def parse_shown_at(params: Params) -> datetime | None:
+    """When the page with a repair's button was made."""
+    try:
+        return datetime.fromisoformat(params["shown_at"]) if "shown_at" in params else None
+    except ValueError:
+        raise InvalidRequest(f"shown_at must be an ISO time, not {params['shown_at']!r}") from None
 
 
 def _one_of(what: str, text: str, choices: Collection[str]) -> str:

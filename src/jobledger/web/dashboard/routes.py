@@ -115,7 +115,8 @@ class Dashboard:
         form = request.state.form
         params = {**form, **request.query_params, **request.path_params}
         action, subject = pages.parse_repair(params)
-        answer = self._ledger.admin.repair(action, subject, why=form.get("why"))
+        shown_at = pages.parse_shown_at(params)
+        answer = self._ledger.admin.repair(action, subject, why=form.get("why"), shown_at=shown_at)
         response = redirect(request, params.get("back", "/faults"))
         notice = f"{pages.SUBJECTS[action]} {subject}: {answer.replace('_', ' ')}."
         self._notice.write(request, response, notice)
