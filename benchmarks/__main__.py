@@ -15,6 +15,7 @@ from jobledger.testing.postgres import free_port
 
 DEFAULT = ["draining", "submitting", "latency", "history"]
 OTHERS = [
+    "files",
     "django_orm",
     *("recovery", "keys", "groups", "messages", "operating", "agents", "variations", "interfaces"),
     *("migrating", "pathological", "production", "recording", "scheduling", "soak", "waiting"),

@@ -6,6 +6,8 @@ import random
 import signal
 import time
 from dataclasses import dataclass
+from datetime import date
+from decimal import Decimal
 
 from jobledger import Ledger, current_run
 
@@ -170,3 +172,8 @@ async def async_insert_row(n: int, text: str) -> None:
 async def kill() -> None:
     await asyncio.sleep(0.5)
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+@ledger.task
+async def bill(n: int, zip: str, amount: Decimal, due: date, name: str) -> None:
+    pass

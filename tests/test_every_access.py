@@ -55,6 +55,7 @@ GET /faults                                                 read repair
 GET /keys                                                   read repair
 GET /relays                                                 read repair
 GET /batches                                                read repair
+GET /batches/{id}                                           read repair
 GET /schedules                                              read repair
 GET /audit                                                  read repair
 GET /repairs/{action}                                       repair

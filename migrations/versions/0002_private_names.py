@@ -257,6 +257,18 @@ def _changes() -> list[str]:
         create unique index _signal_by_event on _signal (job_id, event_id)
             where event_id is not null;
 
+        alter table _batch add logged bigint not null default 0,
+            add indexed bigint not null default 0, add may_grow boolean not null default false,
+            add is_old boolean not null default false, add lacks_log boolean not null default false,
+            add older_mark_at timestamptz, add older_mark bigint,
+            add newer_mark_at timestamptz, add newer_mark bigint;
+        update _batch set is_old = true, lacks_log = true, may_grow = input_digest is not null;
+        alter table _batch drop input_digest;
+        drop table _batch_part;
+        truncate _batch_request;
+        create table _batch_log (
+            batch_id bigint, start bigint, digests bytea not null, primary key (batch_id, start));
+
         drop index _dead_letter_by_job;
         delete from _dead_letter;
         alter table _dead_letter add primary key (job_id);

@@ -23,6 +23,7 @@ from .errors import WaitTimeout as WaitTimeout
 from .features.batches.batch import Batch as Batch
 from .features.batches.batch import BatchSnapshot as BatchSnapshot
 from .features.batches.batch import Member as Member
+from .features.batches.importing import Imported as Imported
 from .features.schedules.reading import Schedule as Schedule
 from .features.streams.reading import Chunk as Chunk
 from .features.streams.streams import Progress as Progress

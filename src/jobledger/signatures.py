@@ -11,6 +11,8 @@ from functools import cached_property, partial
 from inspect import Parameter
 from typing import Any
 
+from pydantic_core import from_json
+
 from jobledger.errors import InvalidRequest
 from jobledger.values import Codec, Limits, arguments_codec, hints_of
 
@@ -75,6 +77,15 @@ class Signature:
         if self._may_be_supplied:
             return self._encode_decorated(args, kwargs)
         return self.arguments.encode(self._bind(self._positional, args, kwargs), True)
+
+    def as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: str) -> Any:
+        """The value that `encode` has made that JSON from."""
+        names = self._positional
+        if args and self._may_be_supplied:
+            names = [name for name in from_json(encoded) if name not in kwargs]
+        if names == [BY_POSITION]:
+            return {BY_POSITION: args, **kwargs}
+        return self._bind(names, args, kwargs)
 
     def handler(self) -> tuple[Callable[..., Any], bool]:
         """What a relay calls with a job's arguments, and whether it must await that."""

@@ -8,6 +8,7 @@ from jobledger.engine.results.results import find_by_event
 from jobledger.engine.store import UNSET, Store
 from jobledger.engine.submit.requests import Request, SubmitOptions, encode_options, with_options
 from jobledger.errors import InvalidRequest
+from jobledger.features.batches.identity import mark_defaults
 from jobledger.job import Job, asubmit, submit
 from jobledger.registry import TaskSpec
 from jobledger.signatures import Signature
@@ -80,7 +81,12 @@ class TaskRef(Generic[P, R]):
                 "a request carries no ledger; pass it to that ledger's submit_many, batch or "
                 "schedule"
             )
-        return Request(self._encoded, self._encode(args, kwargs))
+        request: Request[R] = Request(self._encoded, self._encode(args, kwargs))
+        if (signature := self._signature) is None:
+            return mark_defaults(request, kwargs) if "{" in request.arguments[1:] else request
+        if signature.arguments.has_defaults:
+            return mark_defaults(request, signature.as_given(args, kwargs, request.arguments))
+        return request
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         request: Request[R] = Request(self._encoded, self._encode(args, kwargs))

@@ -102,7 +102,9 @@ class Codec:
                 f"{what} cannot be stored as JSON: {error.message.splitlines()[0]}"
             ) from None
         self._validator, self._serializer = adapter.validator, adapter.serializer
-        self._has_sets = bool(re.search("'type': '(frozen)?set'", repr(adapter.core_schema)))
+        self.adapter, schema = adapter, repr(adapter.core_schema)
+        self._has_sets = bool(re.search("'type': '(frozen)?set'", schema))
+        self.has_defaults = "'type': 'default'" in schema
 
     def encode(self, value: Any, exact: bool = False, ordered: bool = False) -> str:
         """With `exact`, refuse a value of another type, or one that would not come back equal.

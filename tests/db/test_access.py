@@ -126,6 +126,7 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
             "_find_token",
             "_read_clock",
             "_count_backlog",
+            "_count_batch_errors",
             "_count_groups",
             "_group_wait",
             "_find_faults",

@@ -212,11 +212,13 @@ def test_bounds_and_busy_keys_still_refuse(upgraded):
 
 
 def test_unfinished_batches_resume(upgraded, tmp_path):
-    assert app.ledger.batch("half added").add(squares(1050)) == 50
+    moved = (app.square.using(queue="moved").request(n) for n in range(1050))
+    assert app.ledger.batch("half added").add(moved) == 50
+    assert app.ledger.batch("half added").add(reversed([*squares(1050)])) == 0
 
     file = tmp_path / "numbers.jsonl"
     command = ("submit", "cube", "--from", file, "--batch", "half imported")
-    file.write_text(lines(11))
+    file.write_text(lines(2))
     upgraded.cli(*command, code=1)
     file.write_text(lines(12))
     upgraded.cli(*command)

@@ -2,6 +2,8 @@
 
 from jobledger.admin.access import TokenRow as TokenRow
 from jobledger.admin.api import Admin as Admin
+from jobledger.admin.batches import BatchCause as BatchCause
+from jobledger.admin.batches import BatchProgress as BatchProgress
 from jobledger.admin.doctor import Finding as Finding
 from jobledger.admin.filters import JobFilters as JobFilters
 from jobledger.admin.groups import GroupRow as GroupRow

@@ -6,6 +6,7 @@ from datetime import datetime
 from typing import IO
 
 from jobledger.admin.access import Access
+from jobledger.admin.batches import Batches
 from jobledger.admin.doctor import Doctor
 from jobledger.admin.groups import Groups
 from jobledger.admin.orphans import RecoveryOptions
@@ -18,10 +19,11 @@ from jobledger.checks import check_audit, check_incarnation, check_name, check_t
 from jobledger.db.embedded import connect_url
 from jobledger.db.postgres_server import PostgresServer
 from jobledger.errors import InvalidRequest
-from jobledger.features.batches.importing import Imported, import_lines
+from jobledger.features.batches.batch import Batch
+from jobledger.features.batches.importing import Imported
 
 
-class Admin(Access, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doctor):
+class Admin(Access, Batches, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doctor):
     """Everything that the command line and the dashboard do. Provisional. Each method blocks."""
 
     def recovery(
@@ -58,8 +60,10 @@ class Admin(Access, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doc
         batch: str,
         on_progress: Callable[[int, int | None], None] = lambda done, total: None,
     ) -> Imported:
-        """Add a job to the batch for each line of JSON, and seal it. A repeat adds the rest."""
-        return import_lines(self._store, batch, task, source, on_progress)
+        """`Batch.add_file`, for a task of any name."""
+        return Batch(self._store, batch).add_file(
+            task, source, new_task=True, on_progress=on_progress
+        )
 
     def check_schema(self) -> None:
         """Connect, if this ledger has not yet. Raises SchemaError if it cannot use the schema."""

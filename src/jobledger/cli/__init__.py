@@ -6,7 +6,9 @@ from typing import Any
 import click
 
 from jobledger.cli import (
+    batches,
     demo,
+    files,
     groups,
     jobs,
     maintenance,
@@ -23,10 +25,11 @@ from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 
 # In the order of `--help`.
 COMMANDS = [
-    *(maintenance.migrate, relay.relay, demo.demo, jobs.submit, status.status, jobs.jobs),
+    *(maintenance.migrate, relay.relay, demo.demo, files.submit, status.status, jobs.jobs),
     *(jobs.show, repairs.cancel, repairs.retry, recover.recover, repairs.pause, repairs.resume),
     *(groups.groups, groups.pause_group, groups.resume_group, groups.limit_group),
     *(maintenance.prune, maintenance.retention, maintenance.doctor, serve.serve),
+    *(batches.batch, files.export),
     schedules.schedules,
     tokens.token,
 ]

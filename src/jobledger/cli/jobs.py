@@ -1,7 +1,7 @@
-"""The commands that submit, list and show jobs."""
+"""The commands that list and show jobs."""
 
 import json
-from typing import IO, Any
+from typing import Any
 
 import click
 
@@ -9,7 +9,6 @@ import jobledger
 from jobledger.cli import output
 from jobledger.cli.options import JOB_ID, filter_options, pass_ledger
 
-_FROM = "JSON Lines: one object of arguments a line. - is standard input."
 _COLUMNS = {
     "runs": "generation outcome started_at ended_at host pid",
     "sessions": "generation seq agent delivery resource recovery lifecycle",
@@ -19,26 +18,6 @@ _COLUMNS = {
     "diagnostics": "at generation seq kind verdict reason event_id",
     "audit": "at action who why",
 }
-
-
-@click.command()
-@click.argument("task")
-@click.option("--from", "file", required=True, type=click.File("rb"), metavar="FILE", help=_FROM)
-@click.option("--batch", required=True, metavar="NAME", help="Names this import, to resume it.")
-@pass_ledger
-def submit(
-    ledger: "jobledger.Ledger", as_json: bool, task: str, file: IO[bytes], batch: str
-) -> None:
-    """Submit a job for each line of a file, as a batch.
-
-    Run again with the same input, it adds only what is missing.
-    """
-    with output.progress_bar("Submitting") as on_progress:
-        lines, added = ledger.admin.import_lines(task, file, batch=batch, on_progress=on_progress)
-    if as_json:
-        output.print_json({"batch": batch, "task": task, "lines": lines, "added": added})
-    else:
-        click.echo(f"Batch {batch!r}: {added:,} jobs added, {lines - added:,} there already.")
 
 
 @click.command()

@@ -119,11 +119,13 @@ def test_racing_adds_never_double(ledger, square, members):
     assert members() == Counter(numbers)
 
 
-def test_the_order_of_keys_makes_no_new_request(ledger):
+def test_only_the_task_the_key_the_event_id_and_the_arguments_are_compared(ledger):
     task, batch = ledger.ref("t"), ledger.batch("b")
     assert batch.add([task.request(n=1, m={"a": 1, "b": 2})]) == 1
     assert batch.add([task.request(m={"b": 2, "a": 1}, n=1)]) == 0
-    assert batch.add([task.using(delay=5).request(n=1, m={"a": 1, "b": 2})]) == 1
+    assert batch.add([task.using(delay=5).request(n=1.0, m={"a": 1, "b": 2})]) == 0
+    others = task.using(key="k"), task.using(event_id="e"), ledger.ref("other")
+    assert batch.add(other.request(n=1, m={"a": 1, "b": 2}) for other in others) == 3
 
 
 def test_a_sealed_batch_takes_repeats_only(ledger, square, report, members):

@@ -1,30 +1,26 @@
 """A named set of jobs that can be filled again after a crash, and followed by one final job."""
 
-import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from datetime import datetime
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, Unpack
 
 from pydantic_core import from_json, to_json
 
-from jobledger.checks import Duration, check_name, check_why
+from jobledger.checks import Duration, check_name, check_why, check_word
 from jobledger.core.lifecycle import TaskState
-from jobledger.db.operation import Operation, Query, T, array, call, run_call
+from jobledger.db.operation import Operation, Query, T, call
+from jobledger.db.own_threads import in_own_thread
 from jobledger.db.watch.waits import Kind, NotYet, Wait
 from jobledger.engine.store import UNSET, Store
-from jobledger.engine.submit.requests import (
-    Request,
-    check_request,
-    digest_of,
-    encode_requests,
-    options_of,
-)
-from jobledger.errors import InvalidRequest, JobNotFound
-from jobledger.features.batches.operations import change_batch
+from jobledger.engine.submit.requests import Request, check_request
+from jobledger.errors import JobNotFound
+from jobledger.features.batches import exporting
+from jobledger.features.batches.exporting import File, Format, OnProgress
+from jobledger.features.batches.files.options import FileOptions
+from jobledger.features.batches.filling import MAX_CHUNK_BYTES, Chunk, Filling
+from jobledger.features.batches.importing import Import, Imported, TaskWithOptions
 from jobledger.tuning import tuning
-
-# The arguments in one commit of `add`.
-MAX_CHUNK_BYTES = 4 * 1024 * 1024
 
 
 class BatchSnapshot(NamedTuple):
@@ -61,28 +57,22 @@ class Member(NamedTuple):
     error: str | None
 
 
-class _Adding:
+class _Adding(Filling):
     """One call of `add`, and the chunk that it is gathering."""
 
     def __init__(self, store: Store, name: str) -> None:
-        self._store = store
-        self._name, self._call_id, self._batch_id = name, str(secrets.randbits(63)), ""
-        self._chunk: list[Request[Any]] = []
-        self._size = self.added = 0
+        super().__init__(store, name)
+        self._gathered: list[Request[Any]] = []
+        self._size = 0
 
     def fills_chunk(self, request: Request[Any]) -> bool:
-        self._chunk.append(check_request(request))
+        self._gathered.append(check_request(request))
         self._size += len(request.arguments)
-        return len(self._chunk) >= tuning.batch_chunk or self._size >= MAX_CHUNK_BYTES
+        return len(self._gathered) >= tuning.batch_chunk or self._size >= MAX_CHUNK_BYTES
 
-    def write(self) -> Operation[None]:
-        chunk, self._chunk, self._size = self._chunk, [], 0
-        self._batch_id = self._batch_id or (yield from run_call("_open_batch", self._name))
-        if chunk:
-            digests = array(map(digest_of, chunk))
-            encoded = encode_requests(self._store, chunk, batch_id=int(self._batch_id))
-            adding = call("_add_members", self._batch_id, self._call_id, digests, *encoded)
-            self.added += yield from change_batch(self._name, adding)
+    def write_gathered(self) -> Operation[None]:
+        chunk, self._gathered, self._size = Chunk(self._gathered), [], 0
+        return self.write(chunk)
 
 
 class Batch:
@@ -103,8 +93,8 @@ class Batch:
         adding = _Adding(self._store, self.name)
         for request in requests:
             if adding.fills_chunk(request):
-                self._write(adding.write(), tx)
-        self._write(adding.write(), tx)
+                self._write(adding.write_gathered(), tx)
+        self._write(adding.write_gathered(), tx)
         return adding.added
 
     async def aadd(
@@ -113,16 +103,44 @@ class Batch:
         adding = _Adding(self._store, self.name)
         async for request in requests if isinstance(requests, AsyncIterable) else _each(requests):
             if adding.fills_chunk(request):
-                await self._awrite(adding.write(), tx)
-        await self._awrite(adding.write(), tx)
+                await self._awrite(adding.write_gathered(), tx)
+        await self._awrite(adding.write_gathered(), tx)
         return adding.added
+
+    def add_file(
+        self,
+        task: TaskWithOptions | str,
+        source: File,
+        *,
+        then: Request[Any] | str | None = None,
+        dry_run: bool = False,
+        add_missing: bool = False,
+        new_task: bool = False,
+        wait_for_room: bool = False,
+        on_progress: OnProgress | None = None,
+        on_note: Callable[[str], None] | None = None,
+        **options: Unpack[FileOptions],
+    ) -> Imported:
+        """Add a job for each row of a file that the batch lacks, and seal it. It commits at once.
+
+        If this ledger declares the task, each row is converted and checked before any is stored.
+        """
+        importing = Import(self._store, self.name, task, options, on_progress, on_note)
+        final = importing.final_request(then)
+        importing.check_tasks(final, new_task)
+        return importing.run(source, final, add_missing, dry_run, wait_for_room)
+
+    async def aadd_file(
+        self, task: TaskWithOptions | str, source: File, **options: Any
+    ) -> Imported:
+        return await in_own_thread(partial(self.add_file, task, source, **options))
 
     def seal(self, then: Request[Any] | None = None, *, tx: Any = UNSET) -> None:
         """Take no new work, and submit `then` once, when every member has settled."""
-        self._write(self._seal(then), tx)
+        self._write(Filling(self._store, self.name).seal(then), tx)
 
     async def aseal(self, then: Request[Any] | None = None, *, tx: Any = UNSET) -> None:
-        await self._awrite(self._seal(then), tx)
+        await self._awrite(Filling(self._store, self.name).seal(then), tx)
 
     def cancel(self, why: str | None = None) -> int:
         """Take no new work, and cancel the pending members. Returns how many there were."""
@@ -160,6 +178,25 @@ class Batch:
                 yield member
             after = page[-1].job_id
 
+    def export(
+        self,
+        to: File,
+        format: Format | None = None,
+        *,
+        state: str | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> int:
+        """Write the members, or those in this state, in the order of adding. Returns how many.
+
+        The format is JSON Lines, unless the file's name ends in .csv or .tsv.
+        """
+        wanted = None if state is None else check_word("state", state, *TaskState)
+        pages = exporting.read_members(self._database, self.name, wanted)
+        return exporting.export(pages, to, format, on_progress)
+
+    async def aexport(self, to: File, format: Format | None = None, **options: Any) -> int:
+        return await in_own_thread(partial(self.export, to, format, **options))
+
     def _write(self, operation: Operation[object], tx: Any) -> None:
         self._store.write(lambda _: operation, tx)
         self._database.notifier.notify()
@@ -167,19 +204,6 @@ class Batch:
     async def _awrite(self, operation: Operation[object], tx: Any) -> None:
         await self._store.awrite(lambda _: operation, tx)
         self._database.notifier.notify()
-
-    def _seal(self, then: Request[Any] | None) -> Operation[int]:
-        final: tuple[str | None, ...] = (None, None, None)
-        if then is not None:
-            options = options_of(then)
-            if "event_id" in options or options.get("on_busy") == "reject":
-                raise InvalidRequest(
-                    "a final job is accepted exactly once and cannot be refused; leave out "
-                    "event_id and on_busy='reject'"
-                )
-            final = digest_of(then), *encode_requests(self._store, [then])
-        batch_id = yield from run_call("_open_batch", self.name)
-        return (yield from change_batch(self.name, call("_seal_batch", batch_id, *final)))
 
     def _cancel(self, why: str | None) -> Operation[int]:
         after, total = 0, 0

@@ -75,6 +75,12 @@ begin
         update _batch set done = done + ended.done, failed = failed + ended.failed,
             cancelled = cancelled + ended.cancelled
         where id = next_id returning * into b;
+        if coalesce(b.newer_mark_at < _now() - interval '10 s', true) and b.done + b.failed + b.cancelled > 0 then
+            update _batch
+            set older_mark_at = coalesce(newer_mark_at, _now()), newer_mark_at = _now(),
+                older_mark = coalesce(newer_mark, done + failed + cancelled), newer_mark = done + failed + cancelled
+            where id = next_id;
+        end if;
         notices_left := notices_left - ended.notices;
         if ended.notices = max_notices then
             -- A member's end may have been counted without its retry, so look again before finishing.
@@ -88,7 +94,8 @@ begin
                 then _parse_requests(b.final_options, b.final_arguments) end;
             -- It was promised at sealing, so no queue's bound holds it back.
             perform _append_jobs(final, true, array(select name::text from _queue where max_pending is not null));
-            update _batch set finished_at = _now(), final_job_id = (final[1]).id, final_arguments = null
+            update _batch set finished_at = _now(), final_job_id = (final[1]).id,
+                final_arguments = case when may_grow then final_arguments end
             where id = next_id;
             finished := finished + 1;
         end if;
@@ -106,7 +113,11 @@ select b.id, b.name::text,
     end as state,
     b.total, b.total - n.done - n.failed - n.cancelled as pending, n.done, n.failed, n.cancelled,
     b.final_options::json ->> 'task' as final_task, b.final_job_id,
-    b.created_at, b.sealed_at, b.cancelled_at, b.finished_at
+    b.created_at, b.sealed_at, b.cancelled_at, b.finished_at,
+    case when n.done + n.failed + n.cancelled < b.total and b.older_mark_at is not null then
+        greatest(n.done + n.failed + n.cancelled - b.older_mark, 0)
+        / greatest(date_part('epoch', (select _read_clock()) - b.older_mark_at), 0.1)
+    end as rate
 from _batch b, lateral (
     select b.done + coalesce(sum(jobs) filter (where state = 'done'), 0)::bigint as done,
         b.failed + coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
@@ -121,5 +132,7 @@ comment on column batches.total is 'Members ever added: pending + done + failed 
 comment on column batches.final_task is 'The task of the final job, if it was sealed with one.';
 comment on column batches.final_job_id is 'The final job, once it has been accepted.';
 comment on column batches.finished_at is 'When a relay first found it sealed and settled.';
+comment on column batches.rate is
+'Members settled a second, lately. Null until one has settled, and while none is pending.';
 
 grant select on batches to follow, read, repair;

@@ -1,13 +1,16 @@
 -- Adding to a batch and sealing it. Whoever does holds the batch's row. The functions that may run in
 -- a caller's transaction take and return text, and return a refusal rather than raise it.
 
+-- Gives its ID, whether it is of 0.1.0, whether it lacks its log, and whether that is all indexed.
 create function _open_batch(batch_name text) returns text language plpgsql @entry as $$
 begin
     if not exists (select from _batch where name = batch_name) then
         perform _commit_durably();
         insert into _batch (name, created_at) values (batch_name, _now()) on conflict do nothing;
     end if;
-    return (select id from _batch where name = batch_name);
+    return (
+        select json_build_array(id, is_old, lacks_log, indexed > 0 and indexed = logged)
+        from _batch where name = batch_name);
 end $$;
 
 create function _lock_batch(wanted_id bigint) returns _batch language plpgsql as $$
@@ -19,45 +22,98 @@ begin
     return b;
 end $$;
 
--- Accepts the first `taken` requests: all, none or, if a queue is too full for all, some. `added`
--- leaves out replays of event IDs.
+-- Accepts the requests that are new: all, none or, if a queue is too full for all, some. `taken` counts
+-- the requests, new or not, before the first that was refused. `added` leaves out replays of event IDs.
 create function _accept_members(
-    b _batch, requests _request[], out taken integer, out added integer, out refusal text, out subject text
+    b _batch, options text, arguments text, is_new boolean[], is_import boolean,
+    out taken integer, out added integer, out refusal text, out subject text
 ) language plpgsql as $$
 declare
-    answer record;
-begin
-    taken := coalesce(cardinality(requests), 0);
-    added := 0;
-    if taken > 0 and (b.sealed_at is not null or b.cancelled_at is not null) then
-        refusal := case when b.cancelled_at is null then 'sealed' else 'cancelled' end;
-        taken := 0;
-    end if;
-    while taken > 0 loop
-        answer := _accept_requests(case when refusal is null then requests else requests[:taken] end);
-        if answer.refusal is null then
-            added := (select count(*) from unnest(answer.ids) id where id > 0);
-            update _batch set total = total + added where id = b.id;
-            return;
-        end if;
-        refusal := answer.refusal;
-        subject := answer.subject;
-        taken := case when refusal = 'full' then taken / 2 else 0 end;
-    end loop;
-end $$;
-
--- One chunk of a call of `add`. A request is new once this call has seen more copies of it than any
--- call before, so neither the order of the source nor its length matters.
-create function _add_members(to_batch text, this_call text, digests text, options text, arguments text)
-returns text language plpgsql @entry as $$
-declare
-    b _batch := _lock_batch(to_batch::bigint);
-    this_call_id bigint := this_call;
-    seen uuid[] := digests;
-    is_new boolean[];
+    places integer[] := array_positions(is_new, true);
+    trying integer := cardinality(places);
+    shared jsonb := case when starts_with(options, '{') then options::jsonb end;
     requests _request[];
     answer record;
 begin
+    added := 0;
+    if trying > 0 and b.cancelled_at is not null then
+        refusal := 'cancelled';
+    elsif trying > 0 and b.sealed_at is not null then
+        if is_import and b.may_grow then
+            update _batch set sealed_at = null, finished_at = null, final_job_id = null where id = b.id;
+        else
+            refusal := 'sealed';
+        end if;
+    end if;
+    if refusal is not null then
+        trying := 0;
+    elsif trying = cardinality(is_new) and shared - '{task,queue,batch_id}'::text[] = '{}' then
+        if _append_plain_jobs('task', shared ->> 'task', shared ->> 'queue', arguments, b.id) is not null then
+            added := trying;
+        end if;
+    end if;
+
+    if trying > added then
+        requests := array(
+            select r from (select unnest(_parse_requests(options, arguments)) as r, unnest(is_new) as wanted) p
+            where wanted);
+        while trying > 0 loop
+            answer := _accept_requests(case when refusal is null then requests else requests[:trying] end);
+            if answer.refusal is null then
+                added := (select count(*) from unnest(answer.ids) id where id > 0);
+                exit;
+            end if;
+            refusal := answer.refusal;
+            subject := answer.subject;
+            trying := case when refusal = 'full' then trying / 2 else 0 end;
+        end loop;
+    end if;
+    update _batch set total = total + added where id = b.id and added > 0;
+    taken := coalesce(places[trying + 1] - 1, cardinality(is_new));
+end $$;
+
+-- One chunk of a call whose `place` earlier requests were the log's first. Whatever goes past the log's
+-- end is new. It is refused as 'differs' at the first request that the log cannot decide.
+create function _add_in_order(
+    to_batch text, place text, digests text, options text, arguments text, is_import text
+) returns text language plpgsql @entry as $$
+declare
+    b _batch := _lock_batch(to_batch::bigint);
+    seen bytea := decode(digests, 'hex');
+    size integer := length(seen) / 16;
+    known bytea := _read_log(b.id, place::bigint, size);
+    repeats integer := length(known) / 16;
+    answer record;
+begin
+    if place::bigint > b.logged then
+        return json_build_array(0, 0, 'lost', null);
+    elsif known <> substr(seen, 1, length(known)) or (b.indexed > 0 and repeats < size) then
+        return (
+            select json_build_array(min(n), 0, 'differs', b.total::text) from generate_series(0, repeats) n
+            where substr(known, 16 * n + 1, 16) <> substr(seen, 16 * n + 1, 16));
+    end if;
+    answer := _accept_members(
+        b, options, arguments, array_fill(false, array[repeats]) || array_fill(true, array[size - repeats]),
+        is_import::boolean);
+    perform _append_log(b, substr(seen, 16 * repeats + 1, 16 * (answer.taken - repeats)));
+    return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);
+end $$;
+
+-- One chunk of a call that has left the log. A request is new once this call has seen more copies of it
+-- than any call before, so neither the order of the source nor its length matters.
+create function _add_in_any_order(
+    to_batch text, this_call text, digests text, options text, arguments text, is_import text
+) returns text language plpgsql @entry as $$
+declare
+    b _batch := _lock_batch(to_batch::bigint);
+    this_call_id bigint := this_call;
+    seen uuid[] := _split_digests(decode(digests, 'hex'));
+    is_new boolean[];
+    answer record;
+begin
+    if b.indexed = 0 or b.indexed < b.logged then
+        return json_build_array(0, 0, 'lost', null);
+    end if;
     select array_agg(coalesce(in_this_call, 0) + copy > coalesce(in_batch, 0) order by place) into is_new
     from (
         select digest, place, row_number() over (partition by digest order by place) as copy
@@ -65,84 +121,42 @@ begin
         lateral (
             select max(copies) as in_batch, max(copies) filter (where call_id = this_call_id) as in_this_call
             from _batch_request where batch_id = b.id and digest = s.digest) before;
-    if true = any(is_new) then
-        requests := array(
-            select r from (select unnest(_parse_requests(options, arguments)) as r, unnest(is_new) as wanted) p
-            where wanted);
-    end if;
-    answer := _accept_members(b, requests);
-    if answer.refusal is not null then
-        seen := case when answer.taken > 0 then seen[:(array_positions(is_new, true))[answer.taken]] end;
-    end if;
-    insert into _batch_request as r (batch_id, digest, call_id, copies)
-    select b.id, digest, this_call_id, count(*) from unnest(seen) digest group by digest
-    on conflict (batch_id, digest, call_id) do update set copies = r.copies + excluded.copies;
-    return json_build_array(answer.added, answer.refusal, answer.subject);
+    answer := _accept_members(b, options, arguments, is_new, is_import::boolean);
+    perform _count_copies(b.id, this_call_id, seen[:answer.taken]);
+    return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);
 end $$;
 
--- One numbered part of an import. Parts come in order, so each that is in already has been compared
--- before anything is added. `whole_digest` is that of all the input, where it is known.
-create function _add_part(
-    batch_name text, task_name text, part bigint, part_digest bytea, whole_digest bytea, lines integer,
-    arguments text
-) returns text language plpgsql @entry as $$
-declare
-    b _batch := _lock_batch(_open_batch(batch_name)::bigint);
-    known _batch_part;
-    plain_ids text;
-    requests _request[];
-    answer record;
-begin
-    select * into known from _batch_part where batch_id = b.id and number = part;
-    if known.digest <> part_digest or whole_digest <> b.input_digest or (
-        (b.total > 0 or b.sealed_at is not null) and not exists (select from _batch_part where batch_id = b.id)
-    ) then
-        return json_build_array(0, 'changed', b.total::text);
-    elsif known.taken = lines then
-        return json_build_array(0, null, null);
-    end if;
-
-    if known.taken is null and b.sealed_at is null and b.cancelled_at is null then
-        plain_ids := _append_plain_jobs('task', task_name, null, arguments, b.id);
-    end if;
-    if plain_ids is not null then
-        update _batch set total = total + lines where id = b.id;
-        select lines as taken, lines as added, null::text as refusal, null::text as subject into answer;
-    else
-        requests := _parse_requests(json_build_object('task', task_name, 'batch_id', b.id)::text, arguments);
-        select * into answer from _accept_members(b, requests[coalesce(known.taken, 0) + 1:]);
-    end if;
-    if answer.refusal is null or answer.taken > 0 then
-        insert into _batch_part as p (batch_id, number, taken, digest)
-        values (b.id, part, answer.taken, part_digest)
-        on conflict (batch_id, number) do update set taken = p.taken + excluded.taken;
-        update _batch set input_digest = whole_digest
-        where id = b.id and input_digest is null and whole_digest is not null;
-    end if;
-    return json_build_array(answer.added, answer.refusal, answer.subject);
-end $$;
-
--- Null if there is no such batch.
-create function _has_input_digest(batch_name text) returns boolean language plpgsql @entry as $$
-begin
-    return (select input_digest is not null from _batch where name = batch_name);
-end $$;
-
-create function _seal_batch(sealed_id text, digest text, options text, arguments text) returns text
-language plpgsql @entry as $$
+-- `digests` has the final job's, and then the one that 0.1.0 would have stored. An import that ended
+-- gives its `rows`, which must be all that the batch has had; or -1 if their order did not matter.
+create function _seal_batch(sealed_id text, digests text, options text, arguments text, rows text)
+returns text language plpgsql @entry as $$
 declare
     b _batch := _lock_batch(sealed_id::bigint);
+    final uuid[] := digests;
 begin
-    if b.sealed_at is null then
+    if rows::bigint between 0 and b.logged - 1 then
+        return json_build_array(0, 0, 'shorter', b.total::text);
+    elsif b.sealed_at is null or (b.may_grow and rows is not null and b.final_digest is null and final is not null) then
+        -- One that was opened again keeps its final job, unless it is given another.
         update _batch
-        set sealed_at = _now(), final_digest = digest::uuid, final_options = options, final_arguments = arguments
+        set sealed_at = coalesce(sealed_at, _now()), finished_at = null, may_grow = rows is not null,
+            final_digest = coalesce(final[1], final_digest), final_options = coalesce(options, final_options),
+            final_arguments = coalesce(arguments, final_arguments)
         where id = b.id;
         -- Every member may have been counted already.
         insert into _notice (kind, subject_id, jobs) values ('batch', b.id, 0);
-    elsif digest is not null and digest::uuid is distinct from b.final_digest then
-        return json_build_array(0, 'resealed', null);
+    elsif final is not null and not coalesce(b.final_digest = any(final), false) then
+        return json_build_array(0, 0, 'resealed', null);
     end if;
-    return json_build_array(0, null, null);
+    return json_build_array(0, 0, null, null);
 end $$;
 
-grant execute on function _open_batch, _add_members, _add_part, _has_input_digest, _seal_batch to submit;
+-- For an import to check itself against: whether the batch has members, and the tasks that relays know.
+create function _describe_import(batch_name text, out is_begun boolean, out tasks text[])
+language plpgsql stable @entry as $$
+begin
+    is_begun := exists (select from _batch where name = batch_name and (total > 0 or logged > 0));
+    tasks := array(select name::text from _task);
+end $$;
+
+grant execute on function _open_batch, _add_in_order, _add_in_any_order, _seal_batch, _describe_import to submit;

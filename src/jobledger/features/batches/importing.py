@@ -1,145 +1,249 @@
-"""A batch from JSON Lines.
+"""Filling a batch from a file."""
 
-The input is cut into numbered parts at places that depend on nothing but its lines. The ledger
-keeps a digest of each, so a repeat adds what is missing and other input is a conflict.
-"""
-
-import hashlib
+import io
+import logging
+import marshal
+import os
 import shutil
 import tempfile
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
-from typing import IO, NamedTuple
+from contextlib import ExitStack
+from contextvars import copy_context
+from difflib import get_close_matches
+from inspect import Parameter
+from threading import Event
+from typing import IO, Any, NamedTuple, Protocol, TypeAlias
 
-from pydantic_core import from_json
-
-from jobledger.db.operation import SEPARATOR, call, run_call
+from jobledger.db.operation import SEPARATOR, call, rows_of
 from jobledger.engine.store import Store
-from jobledger.errors import EventConflict, InvalidRequest
-from jobledger.features.batches.batch import Batch
-from jobledger.features.batches.operations import change_batch
-from jobledger.registry import check_task_name
-from jobledger.values import Limits
+from jobledger.engine.submit.requests import Request, encode_options, options_of
+from jobledger.errors import InvalidRequest, QueueFull
+from jobledger.features.batches.exporting import File, OnProgress
+from jobledger.features.batches.files.options import FileOptions, check_options
+from jobledger.features.batches.files.reader import Reader
+from jobledger.features.batches.filling import MAX_CHUNK_BYTES, Chunk, Filling, check_final
+from jobledger.registry import RESERVED_PREFIXES, check_task_name
 
-# Stored digests depend on these, so they never change.
-PART_LINES, PART_BYTES = 2000, 4 * 1024 * 1024
+CHUNK_ROWS = 2000
+
+# Some rows' arguments, and for each option that the file supplies, their values.
+Block: TypeAlias = tuple[list[str], dict[str, list[Any]]]
+
+log = logging.getLogger("jobledger")
 
 
-class Part(NamedTuple):
-    number: int
-    # Of the task and every line up to this part's end.
-    digest: bytes
-    lines: list[str]
+class TaskWithOptions(Protocol):
+    """A task, or what its `using` gives."""
+
+    _options: dict[str, Any]
 
 
 class Imported(NamedTuple):
+    """The rows that a file has, and how many of them became new jobs."""
+
     lines: int
     added: int
 
 
-def import_lines(
-    store: Store,
-    batch_name: str,
-    task: str,
-    source: IO[bytes],
-    on_progress: Callable[[int, int | None], None],
-) -> Imported:
-    """Add a job for each line, and seal the batch. `on_progress` gets (lines, of how many)."""
-    batch, database = Batch(store, batch_name), store.database
-    check_task_name(task)
-    has_digest = database.run(run_call("_has_input_digest", batch_name))
-    if has_digest and not source.seekable():
-        # The batch knows what all of its input must be, which a pipe shows only at its end.
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(source, copy)
-            copy.seek(0)
-            return import_lines(store, batch_name, task, copy, on_progress)
+class Import:
+    def __init__(
+        self,
+        store: Store,
+        batch: str,
+        task: TaskWithOptions | str,
+        options: FileOptions,
+        on_progress: OnProgress | None,
+        on_note: Callable[[str], None] | None,
+    ) -> None:
+        check_options(options)
+        self._store, self._batch, self._file_options = store, batch, options
+        self._on_progress = on_progress or (lambda done, total: None)
+        self._on_note = on_note or (lambda note: log.warning("%s", note))
+        if isinstance(task, str):
+            self._options = self._options_of(task)
+        elif hasattr(task, "_options"):
+            self._options = task._options
+        else:
+            raise InvalidRequest(f"expected a task or its name, not {type(task).__name__}")
+        self._task: str = self._options["task"]
+        self._spec = store.registry.tasks.get(self._task)
+        self._is_begun = False
+        self._stopped = Event()
 
-    def parts() -> Iterator[Part]:
-        return cut_parts(task, read_lines(source, store.registry.limits))
+    def final_request(self, then: Request[Any] | str | None) -> Request[Any] | None:
+        """A task that is only named is given the batch's name: as its one required argument, or
+        else as `batch`, unless it is known to take none."""
+        if then is None:
+            return None
+        registry = self._store.registry
+        if isinstance(then, str):
+            names = ["batch"]
+            if spec := registry.tasks.get(then):
+                takes = spec.signature.parameters
+                needs = [n for n, p in takes.items() if p.default is p.empty]
+                needs = [name for name in needs if takes[name].kind is not Parameter.VAR_KEYWORD]
+                names = names if "batch" in takes else needs[:1]
+            arguments = encode_options(dict.fromkeys(names, self._batch))
+            then = Request(encode_options(self._options_of(then)), arguments)
+        if spec := registry.tasks.get(options_of(check_final(then))["task"]):
+            spec.decode(then.arguments)
+        return then
 
-    total, whole, digests = None, None, {}
-    if source.seekable():
-        # A file is checked to its end first, so that a bad line or a change adds nothing.
-        start, total = source.tell(), 0
-        for part in parts():
-            total += len(part.lines)
-            whole = digests[part.number] = part.digest
-        source.seek(start)
+    def check_tasks(self, then: Request[Any] | None, is_new: bool) -> None:
+        """Refuse a name that neither this process nor any relay knows, unless it `is_new`."""
+        database, registry = self._store.database, self._store.registry
+        ((self._is_begun, served),) = database.run(rows_of(call("_describe_import", self._batch)))
+        names = [] if self._is_begun else [self._task]
+        names += [options_of(then)["task"]] if then else []
+        known = {*served, *registry.tasks, *registry.external}
+        known -= {name for name in known if name.startswith(RESERVED_PREFIXES)}
+        for name in [] if is_new else [name for name in names if name not in known]:
+            for nearest in get_close_matches(name, known, 1, 0):
+                raise InvalidRequest(
+                    f"there is no task {name!r}; did you mean {nearest!r}? If it is right, and no "
+                    "relay has declared it yet, pass --new-task"
+                )
+            self._on_note(f"No relay has run here yet, so the name {name!r} is not checked.")
+        if registry.tasks and not self._spec:
+            self._on_note(f"The application has no function for {self._task!r} to check rows by.")
 
-    def write(part: Part) -> int:
-        digests = part.digest, whole if part.lines else part.digest
-        lines = len(part.lines), SEPARATOR.join(part.lines)
-        query = call("_add_part", batch_name, task, part.number, *digests, *lines)
-        added = database.run(change_batch(batch_name, query))
-        database.notifier.notify()
-        return added
+    def _options_of(self, task: str) -> dict[str, Any]:
+        known = self._store.registry.find(check_task_name(task))
+        return {"task": task, **(known.rules.submit_options if known else {})}
 
-    lines = added = 0
-    # The next part is read while the database writes this one.
-    with ThreadPoolExecutor(1) as writer:
-        writing: Future[int] | None = None
-        for part in parts():
-            if not lines and not part.lines and has_digest is None:
-                # What a failed export leaves must not use the name up.
-                return Imported(0, 0)
-            added += writing.result() if writing else 0
-            on_progress(lines, total)
-            if digests and digests.get(part.number) != part.digest:
-                raise EventConflict("the file changed while it was read; restore it and run again")
-            writing = writer.submit(write, part)
-            lines += len(part.lines)
-        added += writing.result() if writing else 0
-    batch.seal(tx=None)
-    return Imported(lines, added)
+    def run(
+        self,
+        source: File,
+        then: Request[Any] | None,
+        add_missing: bool,
+        dry_run: bool,
+        wait_for_room: bool,
+    ) -> Imported:
+        with ExitStack() as stack:
+            file = _open(source, stack)
+            codec = self._spec.signature.arguments if self._spec else None
+            limits, name = self._store.registry.limits, str(getattr(file, "name", ""))
+            reader = Reader(self._task, codec, limits, self._file_options, name)
+            total = None
+            blocks: Iterable[Block] = ((rows.arguments, rows.options) for rows in reader.read(file))
+            # Only a pipe that no task checks is stored as it comes.
+            if codec or dry_run or file.seekable():
+                spool = stack.enter_context(tempfile.TemporaryFile())
+                total = self._check(reader, _rereadable(file, stack), None if dry_run else spool)
+                blocks = _read_spool(spool)
+                self._report(reader)
+            if dry_run:
+                return Imported(total or 0, 0)
+            filling = Filling(self._store, self._batch, is_import=True, in_order=not add_missing)
+            self._write(filling, self._cut_chunks(blocks), total, wait_for_room)
+            self._report(reader)
+        # The empty file that a failed export leaves must not use the name up.
+        if filling.seen or (self._is_begun and not add_missing):
+            self._store.write(lambda _: filling.seal(then), None)
+            self._store.database.notifier.notify()
+        return Imported(filling.seen, filling.added)
+
+    def _report(self, reader: Reader) -> None:
+        while reader.notes:
+            self._on_note(reader.notes.pop(0))
+
+    def _check(self, reader: Reader, file: IO[bytes], spool: IO[bytes] | None) -> int:
+        """Read to the end, so that a bad row stores nothing. Returns how many rows there are."""
+        start = file.tell()
+        while True:
+            total = 0
+            for rows in reader.read(file):
+                total += len(rows.arguments)
+                self._on_progress(total, None)
+                if spool:
+                    marshal.dump((SEPARATOR.join(rows.arguments), rows.options), spool)
+            if not reader.must_repeat:
+                return total
+            file.seek(start)
+            if spool:
+                spool.seek(0)
+                spool.truncate()
+
+    def _cut_chunks(self, blocks: Iterable[Block]) -> Iterator[Chunk]:
+        shared = encode_options(self._options)
+        requests: list[Request[Any]] = []
+        size = 0
+        for arguments, supplied in blocks:
+            options = [shared] * len(arguments)
+            if any(map(any, supplied.values())):
+                rows = (
+                    zip(supplied, row, strict=True) for row in zip(*supplied.values(), strict=True)
+                )
+                options = [encode_options(self._options | {n: v for n, v in r if v}) for r in rows]
+            requests += map(Request, options, arguments)
+            size += sum(map(len, arguments))
+            while len(requests) >= CHUNK_ROWS or size >= MAX_CHUNK_BYTES:
+                yield Chunk(requests[:CHUNK_ROWS])
+                requests = requests[CHUNK_ROWS:]
+                size = sum(len(request.arguments) for request in requests)
+        if requests:
+            yield Chunk(requests)
+
+    def _write(
+        self, filling: Filling, chunks: Iterator[Chunk], total: int | None, wait_for_room: bool
+    ) -> None:
+        has_waited = False
+
+        def write(chunk: Chunk) -> None:
+            nonlocal has_waited
+            while chunk.requests and not self._stopped.is_set():
+                try:
+                    self._store.write(lambda _: filling.write(chunk), None)
+                except QueueFull:
+                    if not wait_for_room:
+                        raise
+                    if not has_waited:
+                        self._on_note("The queue is full, so the rest is added as it makes room.")
+                    has_waited = True
+                    self._stopped.wait(0.2)
+                finally:
+                    self._store.database.notifier.notify()
+
+        # The next chunk is prepared while the database writes this one.
+        with ThreadPoolExecutor(1) as writer:
+            writing: Future[None] | None = None
+            try:
+                for chunk in chunks:
+                    if writing:
+                        writing.result()
+                    self._on_progress(filling.seen, total)
+                    writing = writer.submit(copy_context().run, write, chunk)
+                if writing:
+                    writing.result()
+            except InvalidRequest:
+                if writing:
+                    writing.result()
+                raise
+            finally:
+                self._stopped.set()
 
 
-def cut_parts(task: str, lines: Iterable[str]) -> Iterator[Part]:
-    """The last part is empty, and marks the end."""
-    digest = hashlib.sha256(f"{task}\0".encode())
-    number = 1
-
-    def cut(gathered: list[str]) -> Part:
-        digest.update("\n".join([*gathered, ""]).encode())
-        return Part(number, digest.digest(), gathered)
-
-    gathered: list[str] = []
-    size = 0
-    for line in lines:
-        gathered.append(line)
-        size += len(line)
-        if len(gathered) == PART_LINES or size >= PART_BYTES:
-            yield cut(gathered)
-            number, gathered, size = number + 1, [], 0
-    if gathered:
-        yield cut(gathered)
-        number += 1
-    yield cut([])
+def _open(source: File, stack: ExitStack) -> IO[bytes]:
+    if isinstance(source, str | os.PathLike):
+        return stack.enter_context(open(source, "rb"))
+    if isinstance(source, io.TextIOBase) or not hasattr(source, "read"):
+        raise InvalidRequest("expected a path, or a file that was opened with 'rb'")
+    return source
 
 
-def read_lines(source: IO[bytes], limits: Limits) -> Iterator[str]:
-    """Each line that is not blank, checked, and otherwise as it was written."""
-    longest = limits.size + len(BOM_UTF8 + b"\r\n")
-    for number, raw in enumerate(iter(partial(source.readline, longest + 1), b""), 1):
-        if len(raw) > longest:
-            raise InvalidRequest(
-                f"line {number} is over {limits.size:,} bytes; write one object a line, and store "
-                "large data elsewhere"
-            )
-        if not (line := raw.removeprefix(BOM_UTF8).strip()):
-            continue
-        try:
-            arguments = from_json(line, allow_inf_nan=False, cache_strings="keys")
-        except ValueError as error:
-            cause = str(error).replace("at line 1 column", "at column")
-            raise InvalidRequest(
-                f"line {number} is not JSON: {cause}; write one whole object a line, in UTF-8, "
-                "with no NaN, Infinity, comments or enclosing array"
-            ) from None
-        if type(arguments) is not dict:
-            raise InvalidRequest(
-                f'line {number} is not an object; write the arguments by name, as in {{"id": 1}}'
-            )
-        yield limits.check(f"line {number}", line)
+def _rereadable(file: IO[bytes], stack: ExitStack) -> IO[bytes]:
+    if file.seekable():
+        return file
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(file, copy)
+    copy.seek(0)
+    return copy
+
+
+def _read_spool(spool: IO[bytes]) -> Iterator[Block]:
+    end = spool.tell()
+    spool.seek(0)
+    while spool.tell() < end:
+        arguments, options = marshal.load(spool)
+        yield arguments.split(SEPARATOR), options

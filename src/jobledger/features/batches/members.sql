@@ -20,6 +20,17 @@ begin
         order by batch_id, id limit 2000);
 end $$;
 
+-- At the end of a reading, or the caller would take the rest for the whole batch.
+create function _check_not_pruned(b _batch) returns void language plpgsql as $$
+begin
+    if coalesce(b.finished_at, b.cancelled_at) is not null then
+        if b.total > (select count(*) from _job j where j.batch_id = b.id) then
+            raise no_data_found using message = format(
+                'members of batch %L have been pruned; its snapshot still has their counts', b.name);
+        end if;
+    end if;
+end $$;
+
 -- The next page of members, which ends early once it is large.
 create function _read_members(batch_name text, after bigint)
 returns table (job_id bigint, task text, state text, args text, result text, error text)
@@ -38,12 +49,8 @@ begin
         bytes := bytes + octet_length(args) + coalesce(octet_length(result), octet_length(error), 0);
         exit when bytes > 4 * 1024 * 1024;
     end loop;
-    -- Raise if members were pruned, or the caller would take the rest for the whole batch.
-    if not found and coalesce(b.finished_at, b.cancelled_at) is not null then
-        if b.total > (select count(*) from _job j where j.batch_id = b.id) then
-            raise no_data_found using message = format(
-                'members of batch %L have been pruned; its snapshot still has their counts', batch_name);
-        end if;
+    if not found then
+        perform _check_not_pruned(b);
     end if;
 end $$;
 
@@ -131,7 +138,10 @@ begin
     delete from _batch_request where ctid = any(array(
         select ctid from _batch_request where batch_id = emptied limit max_rows));
     if not found then
-        delete from _batch_part where batch_id = emptied;
+        delete from _batch_log where ctid = any(array(
+            select ctid from _batch_log where batch_id = emptied limit max_rows / 20 + 1));
+    end if;
+    if not found then
         delete from _batch where id = emptied;
     end if;
     return true;

@@ -16,8 +16,19 @@ create table _batch (
     final_arguments text,
     final_digest uuid,
     final_job_id bigint,
-    -- Of all the lines of an import, once they have been seen.
-    input_digest bytea
+    -- How many requests `_batch_log` has, and how many of those `_batch_request` has too.
+    logged bigint not null default 0,
+    indexed bigint not null default 0,
+    -- It was sealed because an import's input ended, so longer input opens it again.
+    may_grow boolean not null default false,
+    -- It was begun on 0.1.0; and its members are not in the log yet.
+    is_old boolean not null default false,
+    lacks_log boolean not null default false,
+    -- How many members had settled at two recent times, for its rate.
+    older_mark_at timestamptz,
+    older_mark bigint,
+    newer_mark_at timestamptz,
+    newer_mark bigint
 ) with (@busy, fillfactor = 50);
 create unique index _batch_by_name on _batch (name);
 
@@ -27,21 +38,16 @@ create index _job_by_batch on _job (batch_id, id) where batch_id is not null;
 -- or have left it if `jobs` is negative.
 create index _notice_batch on _notice (subject_id) where kind = 'batch';
 
--- How many copies of a request each call of `add` has seen. The batch holds as many as the call that
--- saw the most.
+-- The digests of the requests that a batch has taken, in order, 16 bytes each. `start` counts those
+-- before. A call that repeats them needs nothing else, so the usual fill writes one row for each chunk.
+create table _batch_log (batch_id bigint, start bigint, digests bytea not null, primary key (batch_id, start));
+
+-- Once a call has differed from the log: how many copies of a request each call has seen, with the log
+-- as call 0. The batch holds as many as the call that saw the most.
 create table _batch_request (
     batch_id bigint,
     digest uuid,
     call_id bigint,
     copies bigint not null,
     primary key (batch_id, digest, call_id)
-);
-
--- The numbered parts of an imported file, and how many lines of each are in.
-create table _batch_part (
-    batch_id bigint,
-    number bigint,
-    taken integer not null,
-    digest bytea not null,
-    primary key (batch_id, number)
 );

@@ -83,6 +83,9 @@ class RowSignature(Signature):
             )
         return self.arguments.encode(args[0], True)
 
+    def as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: str) -> Any:
+        return args[0]
+
     def handler(self) -> tuple[Callable[..., Any], bool]:
         function, keyword = self.function, self._keyword
 

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 
 from jobledger.admin import Admin
 from jobledger.errors import InvalidRequest, JobNotFound
+from jobledger.web.dashboard.batches import batch
 from jobledger.web.dashboard.charts import backlog_chart, throughput_chart
 from jobledger.web.dashboard.rendering import local_path
 
@@ -121,6 +122,7 @@ PAGES: dict[str, Page] = {
     "/keys": keys,
     "/relays": relays,
     "/batches": batches,
+    "/batches/{id}": batch,
     "/schedules": schedules,
     "/audit": audit,
     "/repairs/{action}": confirm,

@@ -1,0 +1,44 @@
+"""The columns of an export, and its guard against formulas. An import knows both."""
+
+import re
+from collections.abc import Collection
+
+# In a table, the arguments stand between these.
+BEFORE = ("job_id", "task", "state")
+AFTER = ("result", "error", "key", "event_id", "group")
+# What an import takes from an export. With its event ID, a row would be a replay and not run.
+CARRIED = ("task", "key", "group")
+
+_PREFIX = "args."
+# Where a spreadsheet may start a formula: at a cell's start, and after a semicolon in the regions
+# where that separates cells. An apostrophe there gets one too, so that the guard can be undone.
+_FORMULA = re.compile(r"""^(?=[\s\0=+\-@＝＋－＠'])|(?<=;)(?=['"\s]*[=+\-@])""")
+_GUARD = re.compile(r"""^'(?=[\s\0=+\-@＝＋－＠'])|(?<=;)'(?=['"\s]*[=+\-@])""")
+_SUSPECT = re.compile(r"\0[\s\0=+\-@＝＋－＠']")
+
+
+def is_export(names: Collection[str]) -> bool:
+    return all(name in names for name in (*BEFORE, "result", "error", "event_id"))
+
+
+def column_of(argument: str) -> str:
+    is_taken = argument in BEFORE or argument in AFTER or argument.startswith(_PREFIX)
+    return guard(_PREFIX + argument if is_taken or not argument else argument)
+
+
+def argument_of(column: str) -> str | None:
+    return None if column in BEFORE or column in AFTER else unguard(column).removeprefix(_PREFIX)
+
+
+def guard(text: str) -> str:
+    return _FORMULA.sub("'", text)
+
+
+def needs_guard(texts: list[str]) -> bool:
+    """False only if `guard` would change none of them."""
+    whole = "\0" + "\0".join(filter(None, texts))
+    return ";" in whole or _SUSPECT.search(whole) is not None
+
+
+def unguard(cell: str) -> str:
+    return _GUARD.sub("", cell) if "'" in cell else cell

@@ -1,0 +1,1 @@
+"""Reading rows from files, as people and spreadsheets save them."""

@@ -1,0 +1,145 @@
+"""What makes two requests the same member of a batch: the task, the key, the event ID and the
+arguments that the caller gave. Digests are stored, so their form never changes."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import cache
+from hashlib import blake2b
+from typing import Any, Literal, TypeAlias, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic_core import from_json
+
+from jobledger.engine.submit.requests import Request
+from jobledger.errors import InvalidRequest
+from jobledger.registry import Registry
+
+# The places in some JSON that hold a default. Each key or index gives None, or the places within.
+Defaults: TypeAlias = "dict[str | int, Defaults | None]"
+
+_SCALARS = frozenset({str, int, float, bool, type(None)})
+
+
+class DefaultedRequest(Request[Any]):
+    """Its arguments hold a model or a dataclass with fields that the caller did not give."""
+
+    __slots__ = ("defaults",)
+    defaults: Defaults
+
+
+def mark_defaults(request: Request[Any], given: Any) -> Request[Any]:
+    """`given` is the value that its arguments were encoded from, which may change later."""
+    if not (defaults := _find_defaults(given)):
+        return request
+    marked = DefaultedRequest(request.options, request.arguments)
+    marked.defaults = defaults
+    return marked
+
+
+def identify(requests: Iterable[Request[Any]]) -> list[bytes]:
+    digests, options, head = [], None, ""
+    for request in requests:
+        if request.options is not options:
+            named = from_json(options := request.options)
+            head = ascii((named["task"], named.get("key"), named.get("event_id")))
+        arguments = from_json(request.arguments, cache_strings="keys")
+        if type(request) is DefaultedRequest:
+            _remove(arguments, request.defaults)
+        text = ascii(sorted(arguments.items()))
+        if "{" in text or ".0" in text:
+            text = ascii(list(_in_order(arguments)))
+        digests.append(blake2b((head + text).encode(), digest_size=16).digest())
+    return digests
+
+
+def without_defaults(registry: Registry, request: Request[Any]) -> Request[Any]:
+    """For a batch of 0.1.0, which did not record what was given: every default is left out."""
+    if (spec := registry.tasks.get(from_json(request.options)["task"])) is None:
+        return Request(request.options, request.arguments)
+    codec = spec.signature.arguments
+    try:
+        value = codec.decode(request.arguments)
+    except InvalidRequest:  # It does not fit the task, and so has none of its defaults.
+        return Request(request.options, request.arguments)
+    marked = DefaultedRequest(request.options, codec.encode(value, ordered=True))
+    marked.defaults = _find_defaults(value, even_if_given=True)
+    return marked
+
+
+def _in_order(data: Any) -> Any:
+    """Neither the order of keys counts, nor whether a whole number has a point."""
+    if type(data) is dict:
+        return tuple(sorted([(key, _in_order(value)) for key, value in data.items()]))
+    if type(data) is list:
+        return [_in_order(item) for item in data]
+    return int(data) if type(data) is float and data.is_integer() and abs(data) < 1e16 else data
+
+
+def _remove(data: Any, defaults: Defaults) -> None:
+    for place, within in defaults.items():
+        if type(data) is dict and place in data:
+            if within is None:
+                del data[place]
+            else:
+                _remove(data[place], within)
+        elif type(data) is list and type(place) is int and place < len(data) and within:
+            _remove(data[place], within)
+
+
+def _find_defaults(value: Any, even_if_given: bool = False) -> Defaults:
+    found: Defaults = {}
+    parts: list[tuple[str | int, Any]] = []
+    if isinstance(value, dict):
+        if not _SCALARS.issuperset(map(type, value.values())):
+            parts = [(str(getattr(key, "value", key)), item) for key, item in value.items()]
+    elif isinstance(value, list | tuple):
+        if not _SCALARS.issuperset(map(type, value)):
+            parts = list(enumerate(value))
+    else:
+        for name, key, field in _fields_of(type(value)):  # type: ignore[arg-type]
+            item = getattr(value, name, None)
+            if field is not None and _is_default(value, name, item, field, even_if_given):
+                found[key] = None
+            else:
+                parts.append((key, item))
+    for place, item in parts:
+        if type(item) not in _SCALARS and (within := _find_defaults(item, even_if_given)):
+            found[place] = within
+    return found
+
+
+@cache
+def _fields_of(kind: type) -> list[tuple[str, str, Any]]:
+    """Each field's name, its key in JSON, and its declaration if it has a default."""
+    if issubclass(kind, BaseModel):
+        return [
+            (name, f.serialization_alias or name, None if f.is_required() or _is_tag(f) else f)
+            for name, f in kind.model_fields.items()
+        ]
+    if dataclasses.is_dataclass(kind):
+        return [(f.name, f.name, None if _is_tag(f) else f) for f in dataclasses.fields(kind)]
+    return []
+
+
+def _is_tag(field: Any) -> bool:
+    """A field with one possible value tells the types of a union apart, so it always counts."""
+    annotation = field.type if isinstance(field, dataclasses.Field) else field.annotation
+    if isinstance(annotation, str):
+        return "Literal[" in annotation and "," not in annotation and "|" not in annotation
+    return get_origin(annotation) is Literal and len(get_args(annotation)) == 1
+
+
+def _is_default(record: Any, name: str, item: Any, field: Any, even_if_given: bool) -> bool:
+    is_model = isinstance(record, BaseModel)
+    if is_model and not even_if_given and name in record.model_fields_set:
+        return False
+    # A dataclass does not say what it was given, and a container may have been filled since.
+    if isinstance(item, list | dict | set | tuple) or _fields_of(type(item)):  # type: ignore[arg-type]
+        if not is_model:
+            make = field.default_factory
+            return bool(item == (field.default if make is dataclasses.MISSING else make()))
+        default = field.get_default(call_default_factory=True, validated_data=record.__dict__)
+        return bool(item == default)
+    if is_model and not even_if_given:
+        return True
+    return bool(item == field.default) or not (is_model or field.init)

@@ -1,0 +1,86 @@
+-- A batch's log, and the index that is made from it when a call first differs. Callers hold the
+-- batch's row.
+
+create function _read_log(of_batch bigint, place bigint, size integer) returns bytea language plpgsql as $$
+declare
+    first bigint := (
+        select start from _batch_log where batch_id = of_batch and start <= place order by start desc limit 1);
+begin
+    return coalesce((
+        select substr(string_agg(digests, '' order by start), 16 * (place - first)::integer + 1, 16 * size)
+        from _batch_log where batch_id = of_batch and start >= first and start < place + size), '');
+end $$;
+
+create function _append_log(b _batch, more bytea) returns void language plpgsql as $$
+begin
+    if more <> '' then
+        insert into _batch_log (batch_id, start, digests) values (b.id, b.logged, more);
+        update _batch set logged = logged + length(more) / 16 where id = b.id;
+    end if;
+end $$;
+
+create function _split_digests(packed bytea) returns uuid[] language plpgsql immutable as $$
+begin
+    return array(select encode(substr(packed, n, 16), 'hex')::uuid from generate_series(1, length(packed), 16) n);
+end $$;
+
+create function _count_copies(of_batch bigint, of_call bigint, seen uuid[]) returns void language plpgsql as $$
+begin
+    insert into _batch_request as r (batch_id, digest, call_id, copies)
+    select of_batch, digest, of_call, count(*) from unnest(seen) digest group by digest
+    on conflict (batch_id, digest, call_id) do update set copies = r.copies + excluded.copies;
+end $$;
+
+-- One step for a call that differs from the log after `place` requests: it indexes more of the log, or
+-- else counts more of those requests as the call's own. Returns how many of them are `counted`, or null
+-- at the end. Nothing is appended to a log once its index is begun.
+create function _leave_log(of_batch text, this_call text, place text, counted text) returns text
+language plpgsql @entry as $$
+declare
+    max_rows constant integer := 5000;
+    b _batch := _lock_batch(of_batch::bigint);
+    size integer := least(place::bigint - counted::bigint, max_rows);
+begin
+    if b.indexed < b.logged then
+        perform _count_copies(b.id, 0, _split_digests(_read_log(b.id, b.indexed, max_rows)));
+        update _batch set indexed = least(indexed + max_rows, logged) where id = b.id;
+        return counted;
+    elsif size > 0 then
+        perform _count_copies(b.id, this_call::bigint, _split_digests(_read_log(b.id, counted::bigint, size)));
+        return counted::bigint + size;
+    end if;
+    return null;
+end $$;
+
+-- The next members of a batch of 0.1.0, from which its log is made, as a JSON array of ID, options and
+-- arguments.
+create function _read_old_members(of_batch text, after text) returns text language plpgsql @entry as $$
+begin
+    return (
+        select coalesce(json_agg(json_build_array(id, options::text, args::text) order by id), '[]')
+        from (
+            select j.id, json_build_object('task', task, 'key', key, 'event_id', event_id) as options, args,
+                sum(octet_length(args::text)) over (
+                    order by j.id rows between unbounded preceding and 1 preceding) as bytes_before
+            from unnest(_page_members(of_batch::bigint, after::bigint)) as m (id),
+                lateral (select * from _job t where t.id = m.id offset 0) j) page
+        where coalesce(bytes_before, 0) < 4 * 1024 * 1024);
+end $$;
+
+-- Logs those members, which follow `place` others. No digests mark the end.
+create function _log_old_members(of_batch text, place text, digests text) returns text
+language plpgsql @entry as $$
+declare
+    b _batch := _lock_batch(of_batch::bigint);
+begin
+    if b.lacks_log and place::bigint = b.logged then
+        perform _append_log(b, decode(digests, 'hex'));
+        -- If members were pruned, longer input could not be told from theirs.
+        update _batch set lacks_log = false, may_grow = may_grow and logged = total
+        where id = b.id and digests = '';
+    end if;
+    return null;
+end $$;
+
+grant execute on function _leave_log, _log_old_members, _shows_payloads to submit;
+grant execute on function _read_old_members to follow, repair;
