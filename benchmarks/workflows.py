@@ -8,9 +8,9 @@ import psycopg
 
 from benchmarks import bench, peer_dbos, workload
 from benchmarks import workflow_app as app
-from benchmarks.workload import SCHEMA, TEXT, ledger
+from benchmarks.workload import SCHEMA, TEXT
 
-APP = "workflow_app"
+APP, SUSPENDED = "workflow_app", 1_000_000
 
 
 def parents(task, count: int, children: int = 10) -> float:
@@ -71,43 +71,46 @@ def signals() -> None:
                 bench.report(f"replaying {steps:,} steps, {kind}", seconds * 1000, "ms")
 
 
-def beside_suspended(count: int = 1_000_000) -> None:
-    """Half of them have a deadline. A second database, with none, takes turns with the first."""
-    urls = {}
-    for name, waiting in (("bench_suspended", count), ("bench_empty", 0)):
-        bench.sql(f"drop database if exists {name} with (force)")
-        bench.sql(f"create database {name}")
-        urls[name] = f"{bench.url().rpartition('/')[0]}/{name}"
-        with bench.on_database(urls[name]):
-            bench.reset()
-            bench.fill(bench.plain(app.suspend, waiting), 10_000)
-            began = time.perf_counter()
-            bench.peak_megabytes(bench.start_relay("--until-idle", app=APP))
-            if waiting:
-                bench.report("suspending jobs", waiting / (time.perf_counter() - began))
-            bench.sql("vacuum analyze")
-            with bench.relay(app=APP) as relay:
-                time.sleep(3)
-                bench.report(f"an idle relay beside {waiting:,}", bench.megabytes(relay.pid), "MB")
+def database(waiting: int):
+    """The one that holds so many suspended jobs."""
+    return bench.on_database(f"{bench.url().rpartition('/')[0]}/bench_waiting_{waiting}")
 
-    def drain(name: str) -> float:
-        with bench.on_database(urls[name]):
+
+def suspend(count: int) -> None:
+    """Half of them have a deadline."""
+    bench.sql(f"drop database if exists bench_waiting_{count} with (force)")
+    bench.sql(f"create database bench_waiting_{count}")
+    with database(count):
+        bench.reset()
+        bench.fill(bench.plain(app.suspend, count), 10_000)
+        bench.peak_megabytes(bench.start_relay("--until-idle", app=APP))
+        waiting = bench.sql(f"select waiting from {SCHEMA}.queues where name = 'default'")
+        if waiting != [(count,)]:
+            raise RuntimeError(f"{waiting} jobs are suspended, not {count}")
+        bench.sql("vacuum analyze")
+
+
+def beside_suspended(count: int) -> None:
+    def drain(waiting: int) -> float:
+        with database(waiting):
             bench.fill(bench.plain(workload.on_coroutine, 200_000))
             bench.sql("checkpoint")
             return bench.drain(200_000, app=APP)
 
-    bench.compare(
-        f"no-op jobs beside {count:,} suspended",
-        partial(drain, "bench_suspended"),
-        alone=partial(drain, "bench_empty"),
-    )
-    ledger.close()
-    for name in urls:
-        bench.sql(f"drop database {name} with (force)")
+    for waiting in (count, 0):
+        with database(waiting), bench.relay(app=APP) as relay:
+            time.sleep(3)
+            bench.report(f"an idle relay beside {waiting:,}", bench.megabytes(relay.pid), "MB")
+    name = f"no-op jobs beside {count:,} suspended"
+    bench.compare(name, partial(drain, count), alone=partial(drain, 0))
 
 
 def main() -> None:
     ten_children()
     many_children()
     signals()
-    beside_suspended()
+    for count in (SUSPENDED, 0):
+        suspend(count)
+    beside_suspended(SUSPENDED)
+    for count in (SUSPENDED, 0):
+        bench.sql(f"drop database bench_waiting_{count} with (force)")

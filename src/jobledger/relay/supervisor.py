@@ -214,8 +214,9 @@ class Supervisor:
         self._claimer.service.trigger()
 
     def _on_progress(self, written: WriteResult) -> None:
+        # Jobs that this has made ready are claimed before the next survey.
+        self._claimer.look_now(try_recent=bool(written.lanes))
         self._claimer.offer(written.lanes)
-        self._claimer.look_now(try_recent=False)
 
     async def wait_until_idle(self) -> None:
         """Until no job for this relay is ready, running here, orphaned or about to retry."""

@@ -6,7 +6,7 @@ from functools import partial
 from jobledger.core.decisions import Command
 from jobledger.db.operation import Operation, array, call
 from jobledger.engine.settle.situations import LoadedJob
-from jobledger.engine.settle.writing import Change, WriteResult, change_jobs
+from jobledger.engine.settle.writing import Change, WriteResult, change_jobs, lane_heads
 from jobledger.engine.store import BackgroundWork, Step, Store
 
 MAX_ROWS = 1000
@@ -19,15 +19,15 @@ def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
 
 def review_waits(chosen: list[int] | None = None) -> Operation[WriteResult]:
     only = None if chosen is None else array(chosen)
-    ((handled, listed),) = yield call("_review_waits", MAX_ROWS, only)
+    ((handled, lanes, listed),) = yield call("_review_waits", MAX_ROWS, only)
+    written = WriteResult(handled, lanes=lane_heads(lanes))
     if not listed:
-        return WriteResult(handled)
+        return written
     cancels = {job_id: (revision, reason or "") for job_id, revision, reason in listed}
 
     def choose(job: LoadedJob) -> Change | None:
         revision, reason = cancels[job.job_id]
         return Change(Command.CANCEL, error=reason) if job.situation.revision == revision else None
 
-    written = yield from change_jobs(cancels, choose)
-    written.count += handled
+    written.add((yield from change_jobs(cancels, choose)))
     return written

@@ -86,8 +86,9 @@ end $$;
 -- Reviews the jobs of the `chosen` notices, or else of the oldest, and resumes those that can go on.
 -- `cancels` are for the core to decide; their notices stay until that has been written. One relay
 -- reviews at a time, so that whichever review closes a cycle sees all of it.
-create function _review_waits(max_rows integer, chosen bigint[] default null, out handled integer, out cancels jsonb)
-language plpgsql @entry as $$
+create function _review_waits(
+    max_rows integer, chosen bigint[] default null, out handled integer, out lanes json, out cancels jsonb
+) language plpgsql @entry as $$
 declare
     noticed bigint[];
     locked bigint[];
@@ -99,6 +100,7 @@ declare
     parents bigint[];
     satisfied bigint[] := '{}';
     dependants bigint[] := '{}';
+    resumed bigint[];
     -- Of awaited jobs.
     budget integer := 50 * max_rows;
     suspended record;
@@ -167,7 +169,11 @@ begin
     if dependants <> '{}' then
         update _wait set ended_at = (select _now()), in_cycle = false where job_id = any(dependants) and name = '';
     end if;
-    perform _resume_jobs(satisfied || dependants, null);
+    resumed := _resume_jobs(satisfied || dependants, null);
+    select json_agg(lane) into lanes from (
+        select json_build_array(task, queue, needs, rank, min(id)) as lane
+        from unnest(resumed) as i (id), lateral (select * from _outbox where job_id = i.id offset 0) e
+        where stage = 'ready' group by task, queue, needs, rank) l;
     insert into _notice (kind, job_id, state)
     select 'review', id, max(state) from (select unnest(later), null union select unnest(blocked), 'locked') as n (id, state)
     group by id order by id;
