@@ -227,7 +227,7 @@ class _Drain:
     def _find_lanes(self) -> Operation[list[Lane]]:
         """Do all the background work that is due, then list the lanes by their next job."""
         lanes = Lanes({name: spec.rules for name, spec in self._tasks.items()}, None)
-        progress = True
+        progress, quiet_rounds = True, 0
         while progress:
             survey = yield from survey_outbox(self._incarnation)
             due = [work for work in self._work if survey.due_work.keys() & work.when_due]
@@ -235,8 +235,10 @@ class _Drain:
             for work in due:
                 if (written := (yield from work.run())) and written.count:
                     progress = True
-            if due and not progress:
-                # One kind of work may make another due without counting that as progress.
+            quiet_rounds = 0 if progress else quiet_rounds + 1
+            # One kind of work may make another due without counting that as progress. But work
+            # that an open transaction blocks is put off again and again.
+            if due and 0 < quiet_rounds <= len(self._work):
                 progress = (yield from survey_outbox(self._incarnation))[:3] != survey[:3]
         lanes.reset(survey)
         in_order = sorted(lanes.open.values(), key=lambda lane: lane.cursor)

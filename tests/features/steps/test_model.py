@@ -207,7 +207,8 @@ class World:
         pytest.fail(f"jobs never settle: {self.sql('select id, waiting_on from jobs')}")
 
 
-@pytest.mark.parametrize("seed", range(3))
+# In 17 an open transaction has locked a key. In 37 a prerequisite ends as its dependant commits.
+@pytest.mark.parametrize("seed", [0, 17, 37])
 def test_no_wake_up_is_lost_no_signal_read_twice_and_no_replay_differs(ledger, connect, sql, seed):
     world = World(seed, ledger, connect, sql)
     world.stir(200)

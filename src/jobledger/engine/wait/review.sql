@@ -55,12 +55,16 @@ begin
     return case when next_id = first_id then path end;
 end $$;
 
--- Whether the job's end is sure to see every dependant that has committed by now. It is not if that
--- end is being written already.
-create function _is_yet_to_end(id bigint) returns boolean language plpgsql as $$
+-- Whether each prerequisite has ended, or is sure to see its dependant when it does. One that is locked
+-- is not: its end may be half written, and have looked for dependants before this one committed.
+create function _will_notice(dependant bigint) returns boolean language plpgsql as $$
 begin
-    return exists (select from _outbox where job_id = id for key share skip locked)
-        or exists (select from _live_run where job_id = id for key share skip locked);
+    return not exists (
+        select from _awaited_job a
+        where job_id = dependant and wait_name = ''
+            and not exists (select from _outcome where job_id = a.awaited_id offset 0)
+            and not exists (select from _outbox where job_id = a.awaited_id for key share skip locked)
+            and not exists (select from _live_run where job_id = a.awaited_id for key share skip locked));
 end $$;
 
 -- The next jobs to cancel for those of these that are being cancelled: their children, and then
@@ -105,6 +109,7 @@ declare
     budget integer := 50 * max_rows;
     suspended record;
     w _wait;
+    is_sure boolean;
     lost text;
     pending bigint;
 begin
@@ -150,6 +155,8 @@ begin
             end if;
             continue;
         end if;
+        -- Once is enough, and a blocker is set only after that.
+        is_sure := case when w.name = '' and w.blocker is null then _will_notice(w.job_id) else true end;
         -- From one snapshot, so that a prerequisite that fails or is retried is not taken for done.
         select _find_blocker(w), case when w.name = '' then _find_lost_prerequisite(w.job_id) end into pending, lost;
         if lost is not null then
@@ -159,7 +166,7 @@ begin
             dependants := dependants || w.job_id;
         elsif pending is null then
             satisfied := satisfied || w.job_id;
-        elsif w.name = '' and not _is_yet_to_end(pending) then
+        elsif not is_sure then
             blocked := blocked || w.job_id;
         else
             perform _set_blocker(w, pending);
