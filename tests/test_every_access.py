@@ -88,6 +88,9 @@ pause_schedule('s')                                         repair
 resume_schedule('s')                                        repair
 trigger_schedule('s')                                       repair
 delete_schedule('s')                                        repair
+pause_group('g')                                            repair
+resume_group('g')                                           repair
+limit_group('g', 1)                                         repair
 grant_access(current_user, 'repair')                        -
 revoke_access(current_user)                                 -
 jobs                                                        follow read repair !
@@ -112,9 +115,10 @@ queues                                                      read repair
 totals                                                      read repair
 history                                                     read repair
 faults                                                      read repair
-audit                                                       read repair
+audit                                                       read repair !
 retention                                                   read repair
 subscriptions                                               read repair
+groups                                                      read repair
 tokens                                                      read repair
 """
 
@@ -139,6 +143,8 @@ def fill(ledger):
     ledger.publish("a", SECRET)
     ledger.batch("b").seal(leaky.request(SECRET))
     ledger.schedules.put("s", with_context.request(SECRET), cron="0 0 1 1 *")
+    drain(ledger, raise_errors=False)
+    ledger.admin.retry_job(1, args={"value": SECRET, "fails": True}, from_step="s")
     drain(ledger, raise_errors=False)
 
 
