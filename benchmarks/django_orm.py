@@ -7,7 +7,7 @@ from functools import partial
 from benchmarks import bench
 from benchmarks.workload import SCHEMA
 
-APP_SCHEMA, COUNT = "bench_django", 4000
+APP_SCHEMA = "bench_django"
 ROWS = f"{APP_SCHEMA}.django_app_row"
 PEERS_WORKERS = 10
 
@@ -22,31 +22,32 @@ def manage(*words: object, peer: bool = False) -> None:
         raise RuntimeError(f"{words} exited with {status}")
 
 
-def rate(contestant: str) -> float:
+def rate(contestant: str, count: int = 4000) -> float:
     """From the first row to the last."""
     bench.sql(f"drop schema if exists {SCHEMA}, {APP_SCHEMA} cascade; create schema {APP_SCHEMA}")
     peer = contestant == "procrastinate"
-    manage("prepare", contestant, COUNT, peer=peer)
+    manage("prepare", contestant, count, peer=peer)
     if peer:
         manage("procrastinate", "worker", "--one-shot", "--concurrency", PEERS_WORKERS, peer=True)
-    elif contestant != "loop":
+    elif not contestant.endswith("loop"):
         manage("relay", "--until-idle", "--log-level", "error")
     ((rows, seconds),) = bench.sql(
         f"select count(*), date_part('epoch', max(at) - min(at)) from {ROWS}"
     )
-    if rows != COUNT:
-        raise RuntimeError(f"{contestant} left {rows} rows, not {COUNT}")
-    return COUNT / seconds
+    if rows != count:
+        raise RuntimeError(f"{contestant} left {rows} rows, not {count}")
+    return count / seconds
 
 
 def main() -> None:
     bench.compare_all(
         {
             "one ORM row, a def handler": partial(rate, "blocking"),
-            "one ORM row, an async def handler": partial(rate, "awaiting"),
+            "one ORM row, an async def handler": partial(rate, "awaiting", 1500),
             "one ORM row, django.tasks": partial(rate, "enqueued"),
         },
         loop=partial(rate, "loop"),
-        Procrastinate=partial(rate, "procrastinate"),
+        marking_loop=partial(rate, "marking_loop"),
+        Procrastinate=partial(rate, "procrastinate", 2000),
     )
     bench.sql(f"drop schema {APP_SCHEMA} cascade")

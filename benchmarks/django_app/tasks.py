@@ -1,16 +1,10 @@
 from django.conf import settings
-from django.db import transaction
 
 from benchmarks.django_app.models import Row
 
 
 def write(n: int, text: str) -> None:
     Row.objects.create(n=n, text=text)
-
-
-def write_and_commit(n: int, text: str) -> None:
-    with transaction.atomic():
-        write(n, text)
 
 
 if settings.IS_PEER:

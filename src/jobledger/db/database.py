@@ -49,8 +49,8 @@ class Database:
         self.engine = _engine_in(source)
         # An engine that `run.db` follows even though the sessionmaker is bound to another.
         self.own_engine: Any = None
-        # That of runs' transactions, where no engine says.
-        self.isolation_level = "READ COMMITTED"
+        # For runs' connections, where no engine says. The time zone only saves a borrower a SET.
+        self.isolation_level, self.time_zone = "READ COMMITTED", ""
         self.ledger_id = ""
         self.identity = Identity("", "", False)
         # Whether a pooler such as PgBouncer stands in between.

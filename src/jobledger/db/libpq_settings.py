@@ -1,6 +1,7 @@
 """A URL, or the arguments of a driver's `connect`, as the settings that libpq takes."""
 
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -99,6 +100,12 @@ def _translate(name: str, value: Any) -> Mapping[str, Any]:
         case "host" | "unix_sock" if found := re.fullmatch(r"(/.*)/\.s\.PGSQL\.(\d+)", str(value)):
             return {"host": found[1], "port": found[2]}
     return {name: value}
+
+
+def with_setting(settings: Mapping[str, str], name: str, value: str) -> str:
+    """Their `options`, with one more of the server's settings."""
+    given = settings.get("options", os.environ.get("PGOPTIONS", ""))
+    return f"{given} {_as_options({name: value})['options']}".strip()
 
 
 def _as_options(server_settings: Mapping[str, Any]) -> dict[str, str]:

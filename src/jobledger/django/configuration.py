@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import IsolationLevel
 
-from jobledger.db.libpq_settings import from_arguments
+from jobledger.db.libpq_settings import from_arguments, with_setting
 from jobledger.errors import InvalidRequest
 
 _NAMES = ("schema", "require_tx", "max_value_bytes", "max_value_depth", "modules")
@@ -40,8 +40,7 @@ def owner_settings() -> dict[str, str]:
     """The same for migrating, so that `assume_role` owns the ledger as it does Django's tables."""
     found = connection_settings()
     if role := _options().get("assume_role"):
-        as_role = from_arguments([], {"server_settings": {"role": role}})["options"]
-        found["options"] = f"{found.get('options', '')} {as_role}".strip()
+        found["options"] = with_setting(found, "role", role)
     return found
 
 

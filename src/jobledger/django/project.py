@@ -24,6 +24,7 @@ ledger = Ledger(_source, **_options)
 ledger._store.host = _host = DjangoHost(ledger._store)
 ledger._database.override = InsideTestCase(ledger._store)
 ledger._database.isolation_level = configuration.isolation_level()
+ledger._database.time_zone = connections.create_connection(DEFAULT_DB_ALIAS).timezone_name
 
 
 @ledger.middleware

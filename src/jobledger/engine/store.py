@@ -52,10 +52,12 @@ Feature: TypeAlias = Callable[["Store", bool], Iterable[BackgroundWork]]
 
 
 class HandlerTransaction(Protocol):
-    session: Any
     async_session: Any
     # Calls that are gathered take turns on the one connection.
     turn: asyncio.Lock
+
+    @property
+    def session(self) -> Any: ...
 
 
 class RunningHandler(Protocol):

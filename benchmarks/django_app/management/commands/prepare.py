@@ -1,4 +1,4 @@
-"""Makes the tables and one contestant's backlog. The bare loop does its work here."""
+"""Makes the tables and one contestant's backlog. The bare loops do their work here."""
 
 from django.core.management import BaseCommand, call_command
 from django.db import connection, transaction
@@ -18,7 +18,16 @@ class Command(BaseCommand):
         rows = [{"n": n, "text": TEXT} for n in range(count)]
         if contestant == "loop":
             for row in rows:
-                tasks.write_and_commit(**row)
+                with transaction.atomic():
+                    tasks.write(**row)
+        elif contestant == "marking_loop":
+            cursor = connection.cursor()
+            cursor.execute("create table job (id integer primary key, done boolean)")
+            cursor.execute("insert into job select generate_series(0, %s)", [count])
+            for row in rows:
+                with transaction.atomic():
+                    tasks.write(**row)
+                    cursor.execute("update job set done = true where id = %s", [row["n"]])
         elif contestant == "procrastinate":
             tasks.peers.batch_defer(*rows)
             connection.cursor().execute("analyze procrastinate_jobs")

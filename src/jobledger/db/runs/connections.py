@@ -12,7 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 from jobledger.clock import monotonic
 from jobledger.db.database import Database
 from jobledger.db.greenlets import in_greenlet
-from jobledger.db.libpq_settings import from_url
+from jobledger.db.libpq_settings import from_url, with_setting
 from jobledger.db.operation import Operation, Query, adrive, array, call, drive, same
 from jobledger.db.runs.app_engine import copy_listeners, engine_options, json_adapters
 from jobledger.db.runs.driver import AsyncDriver, BlockingDriver, cursor_class
@@ -87,11 +87,14 @@ class RunConnections:
         tag, threshold = ("", None) if pooled else (self._incarnation, 5)
 
         source = self._app_engine
-        options = {
+        options: dict[str, Any] = {
             "prepare_threshold": threshold,
             "cursor_factory": cursor_class(is_async, bool(source and source.driver == "psycopg2")),
             "context": json_adapters(source),
         }
+
+        if (zone := self._database.time_zone) and not pooled:
+            options["options"] = with_setting(address.settings, "timezone", zone)
 
         def connect() -> Any:
             return self._watch(drive(address.connect(BlockingDriver, tag, **options), same))

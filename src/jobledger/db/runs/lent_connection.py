@@ -8,6 +8,8 @@ from typing import Any
 
 import psycopg
 from psycopg.adapt import AdaptersMap
+from psycopg.generators import execute
+from psycopg.pq import ExecStatus, TransactionStatus
 
 from jobledger.db.greenlets import wait_on_loop
 from jobledger.db.runs.driver import refuse_commit
@@ -18,8 +20,19 @@ class _InspectedCursor(psycopg.Cursor[Any]):
     connection: "LentConnection"
 
     def execute(self, query: Any, params: Any = None, **options: Any) -> Any:
-        self.connection.inspect(query, params)
-        return super().execute(query, params, **options)
+        lent = self.connection
+        lent.inspect(query, params)
+        with lent.lock:
+            if not (lent.is_idle and isinstance(self, psycopg.ClientCursor) and type(query) is str):
+                return super().execute(query, params, **options)
+            # Such a cursor sends plain text, so BEGIN needs no round trip of its own.
+            lent.is_beginning = True
+            try:
+                super().execute(f"{lent.begin_statement}; {query}", params, **options)
+            finally:
+                lent.is_beginning = False
+        self.nextset()
+        return self
 
     def executemany(self, query: Any, params_seq: Any, **options: Any) -> None:
         self.connection.inspect(query, None)
@@ -53,7 +66,10 @@ class LentConnection(psycopg.Connection[Any]):
         self._loop = loop if isinstance(driver, psycopg.AsyncConnection) else None
         self.cursor_factory = _inspected(cursor_class)
         self.prepare_threshold = None  # Its statements' names would be the driver's.
-        self._is_taken_back = False
+        self._is_taken_back = self.is_beginning = self._is_made = False
+        if self.is_idle:
+            self.set_autocommit(True)  # So that psycopg leaves BEGIN to us.
+        self._is_made = True
 
     def __del__(self, *_: Any) -> None:
         """The driver closes the session."""
@@ -65,6 +81,19 @@ class LentConnection(psycopg.Connection[Any]):
     @property  # type: ignore[misc]
     def isolation_level(self) -> Any:
         return self._driver.isolation_level
+
+    @property  # type: ignore[misc]
+    def autocommit(self) -> bool:
+        return False
+
+    @property
+    def begin_statement(self) -> str:
+        level = self.isolation_level
+        return f"begin isolation level {level.name.replace('_', ' ')}" if level else "begin"
+
+    @property
+    def is_idle(self) -> bool:
+        return self.pgconn.transaction_status == TransactionStatus.IDLE
 
     @property
     def is_usable_here(self) -> bool:
@@ -95,6 +124,9 @@ class LentConnection(psycopg.Connection[Any]):
             raise LedgerError("the run or step is over, so nothing more can commit with it")
 
     def wait(self, gen: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_made:
+            return next(gen, None)
+        gen = self._in_transaction(gen)
         if self._loop is None:
             with self._driver.lock:
                 self._check()
@@ -103,6 +135,14 @@ class LentConnection(psycopg.Connection[Any]):
         if not self.is_usable_here:
             raise Fail("an async def handler must not block: query through sync_to_async()")
         return asyncio.run_coroutine_threadsafe(self._await(gen), self._loop).result()
+
+    def _in_transaction(self, gen: Any) -> Any:
+        if self.is_idle and not self.is_beginning:
+            self.pgconn.send_query(self.begin_statement.encode())
+            (result,) = yield from execute(self.pgconn)
+            if result.status != ExecStatus.COMMAND_OK:
+                raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+        return (yield from gen)
 
     async def _await(self, gen: Any) -> Any:
         async with self._driver.lock:

@@ -11,6 +11,7 @@ from psycopg.abc import PQGen
 from psycopg.generators import fetch_many, send
 from psycopg.pq import ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
+from psycopg.waiting import Wait
 
 from jobledger.db.operation import Query
 
@@ -29,8 +30,19 @@ def send_together(pgconn: PGconn, queries: Sequence[Query]) -> PQGen[bytes]:
     yield from send(pgconn)
     results: list[PGresult] = []
     try:
+        # Not psycopg's `fetch_many`, which lets go of the GIL four times for each query. Each time
+        # wakes another thread.
         for _ in range(len(queries) + 1):
-            results += yield from fetch_many(pgconn)
+            while pgconn.is_busy():
+                if (yield Wait.R):
+                    pgconn.consume_input()
+            if (result := pgconn.get_result()) is None:
+                raise OperationalError("the connection was lost")
+            results.append(result)
+            if result.status == ExecStatus.FATAL_ERROR:
+                results += yield from fetch_many(pgconn)
+            elif result.status != ExecStatus.PIPELINE_SYNC:
+                pgconn.get_result()  # The None that ends a query's results.
         pgconn.exit_pipeline_mode()
     except DatabaseError:
         _raise_first_error(results)  # The server may have said why it hung up.

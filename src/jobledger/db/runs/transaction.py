@@ -16,6 +16,7 @@ from pydantic_core import from_json
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError, OperationalError, SQLAlchemyError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
+from sqlalchemy.orm import Session
 
 from jobledger.db import adapters
 from jobledger.db.greenlets import wait_on_loop
@@ -58,6 +59,7 @@ class SessionTransaction:
     """A handler's session, and the one commit that the ledger makes of what it wrote."""
 
     borrower: Borrower | None = None
+    _session: Session | None = None
     _lent: Sequence[LentConnection] = ()
 
     def __init__(
@@ -74,10 +76,16 @@ class SessionTransaction:
         self._is_committed = False
         if is_async:
             self.async_session = sessions.awaitable(self, *mixins)
-            self.session = self.async_session.sync_session
+            self._session = self.async_session.sync_session
             self.turn = asyncio.Lock()
-        else:
-            self.session = sessions.blocking(self)
+        self._sessions = sessions
+
+    @property
+    def session(self) -> Session:
+        """A blocking one is made at its first use, since a borrower needs none."""
+        if self._session is None:
+            self._session = self._sessions.blocking(self)
+        return self._session
 
     def begin_with(self, operation: Operation[object]) -> None:
         """It is run as soon as there is a connection, as the session's first write."""
@@ -158,6 +166,10 @@ class SessionTransaction:
         """Commit, unless `fence` raises. Raises DatabaseUnavailable if the connection is lost."""
         self._check_commit()
         try:
+            if self._session is None:
+                self.connection()
+                self._fence = fence
+                return self.on_session_commit()
             # Raises if the handler swallowed an error that undid its writes.
             self.session.connection()
             self._fence = fence
@@ -317,7 +329,8 @@ class RunTransaction(SessionTransaction):
                     self._roll_back(connection)
                 if driver.has_prepared:
                     connection.invalidate()
-                self.session.close()
+                if self._session:
+                    self._session.close()
             finally:
                 connection.close()
         if driver.closed and driver.backend:

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 
 from jobledger import Fail, LedgerError, current_run
 from jobledger.django import ledger
-from jobledger.testing import drain
+from jobledger.testing import advance, drain
 from tests.django.project.notes.models import Note
 from tests.django.project.notes.tasks import once, write
 from tests.waiting import wait_until
@@ -125,6 +125,41 @@ def test_what_cannot_hold_is_refused(either, task, notes, function, message):
         drain(ledger)
     drain(ledger)
     assert notes() == []
+
+
+def test_psycopg_s_own_block_is_a_savepoint(commits, handler, notes):
+    def work():
+        connection.ensure_connection()
+        with connection.connection.transaction():
+            write("undone")
+        raise Fail("after it")
+
+    job = handler(work)
+    drain(ledger, raise_errors=False)
+    assert (job.snapshot().error, notes()) == ("Fail: after it", [])
+
+
+def test_a_wait_follows_reads_and_steps_but_no_other_write(either, task, notes):
+    @task
+    def blocking(writes: bool):
+        current_run().step("before", write, "step")
+        write("outside") if writes else Note.objects.count()
+        current_run().sleep("nap", 60)
+        write("after")
+
+    @task
+    async def awaiting(writes: bool):
+        await (Note.objects.acreate(text="outside") if writes else Note.objects.acount())
+        await current_run().asleep("nap", 60)
+        await Note.objects.acreate(text="after")
+
+    refused = [blocking.submit(True), awaiting.submit(True)]
+    blocking.submit(False), awaiting.submit(False)
+    drain(ledger, raise_errors=False)
+    advance(ledger, 60)
+    drain(ledger)
+    assert all("follows a write" in job.snapshot().error for job in refused)
+    assert notes() == ["after", "after", "step", "step"]
 
 
 def test_a_deferred_constraint_fails_the_run(commits, handler, notes):
