@@ -18,6 +18,7 @@ OTHERS = [
     "files",
     "django_orm",
     *("recovery", "keys", "groups", "messages", "operating", "agents", "variations", "interfaces"),
+    "incident",
     *("migrating", "pathological", "production", "recording", "scheduling", "soak", "waiting"),
     "workflows",
 ]

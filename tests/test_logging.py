@@ -168,12 +168,13 @@ def end_relay():
 def sentry_events(ledger, postgres_url, tmp_path):
     """Runs Python until it exits, and gives the events that the SDK's own transport has sent."""
 
-    def run(*words):
+    def run(*words, code=0):
         with HttpReceiver() as receiver:
             dsn = receiver.url.replace("//", "//key@") + "/1"
             given = {"DSN": dsn, "JOBLEDGER_URL": postgres_url, "SCHEMA": ledger.schema}
             command = [sys.executable, *words]
-            subprocess.run(command, env=os.environ | given, cwd=tmp_path, check=True, timeout=60)
+            done = subprocess.run(command, env=os.environ | given, cwd=tmp_path, timeout=60)
+            assert done.returncode == code
         items = [json.loads(line) for each in receiver.requests for line in each.body.splitlines()]
         return [item for item in items if "exception" in item]
 
@@ -184,7 +185,7 @@ def sentry_events(ledger, postgres_url, tmp_path):
 
 def test_a_child_process_is_set_up_by_the_module_that_its_relay_imports(ledger, sentry_events):
     ledger.ref("fail").submit()
-    [event] = sentry_events("-m", "jobledger", "relay", "main:ledger", "--until-idle")
+    [event] = sentry_events("-m", "jobledger", "relay", "main:ledger", "--until-idle", code=1)
     assert event["exception"]["values"][-1]["value"] == "set up here: True"
 
 
@@ -204,7 +205,7 @@ def test_a_job_that_recovery_fails_is_reported(ledger, sql, sentry_events, capfd
     relay = "-m", "jobledger", "relay", "main:ledger", "--until-idle", "--log-format", "json"
     assert sentry_events(*relay) == []
     sql("update _live_run set crashes = %s", FAIL_AFTER_CRASHES - 1)
-    [event] = sentry_events(*relay)
+    [event] = sentry_events(*relay, code=1)
     assert event["tags"] == {"task": "end_relay", "job_id": str(job.id)}
     assert "10 relays died" in event["exception"]["values"][-1]["value"]
     logged = map(json.loads, capfd.readouterr().err.splitlines())

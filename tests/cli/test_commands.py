@@ -85,7 +85,7 @@ def test_repairing(ledger, sql, cli):
     assert sql("table audit") == []
     assert cli("cancel", "--task", "a", "--why", "typo") == "3 cancelled.\n"
     assert cli("cancel", 1, "--json", code=1) == {"already_settled": 1}
-    assert cli("retry", "--task", "a") == "No job matches.\n"
+    assert cli("retry", "--task", "b") == "No job matches.\n"
     assert cli("retry", 1) == "1 retried.\n"
     assert cli("retry", "--state", "cancelled", "--json") == {"retried": 2}
     assert sql("select jobs from audit where why = 'typo'") == [(3,)]

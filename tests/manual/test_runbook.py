@@ -17,7 +17,8 @@ def test_each_query_finds_something_and_each_repair_works(ledger, sql, drain, st
 
     failed = charge.using(key="account:7", event_id="order:42").submit()
     drain()
-    mistake = ledger.ref("newsletter").submit()
+    mistake = ledger.ref("newsletter").submit(customer=7)
+    ledger.schedules.put("nightly", charge.request(), cron="0 0 1 1 *")
     ledger.ref("report").submit()
     claim(stranger("report"), "report")
     sql("update _incarnation set host = 'worker-3' where ended_at is null")

@@ -40,8 +40,25 @@ def test_metrics_count_what_happened(client, ledger):
     assert after["jobledger_jobs_pending", QUEUE, "ready"] == 0
     assert after["jobledger_jobs_settled_total", QUEUE, "done", "halve"] == 3
     assert after["jobledger_jobs_settled_total", QUEUE, "failed", "halve"] == 2
+    assert after["jobledger_runs_total", "fatal", QUEUE, "halve"] == 2
+    for times in ("wait", "run"):
+        assert after[f"jobledger_{times}_seconds_bucket", "300.0", QUEUE, "halve"] == 5
+        assert after[f"jobledger_{times}_seconds_sum", QUEUE, "halve"] > 0
     assert after["jobledger_queue_paused", QUEUE] == 1
     assert ("jobledger_faults", "unserved_task") not in after
+
+
+def test_metrics_show_the_oldest_run_and_overdue_schedules(client, ledger, sql, stranger, claim):
+    ledger.ref("t").submit()
+    claim(stranger("t"), "t")
+    for name in ("paused", "t"):
+        ledger.schedules.put(name, ledger.ref(name).request(), every=60)
+    ledger.schedules.pause("paused")
+    sql("select _shift_clock(1000)")  # `advance` would fire them.
+    seen = scrape(client)
+    assert 1000 < seen["jobledger_oldest_running_seconds", "default", "t"] < 1100
+    assert 940 < seen["jobledger_schedule_overdue_seconds", "t"] < 1100
+    assert ("jobledger_schedule_overdue_seconds", "paused") not in seen
 
 
 def test_health_follows_the_relays(client, ledger):

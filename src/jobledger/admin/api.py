@@ -1,8 +1,11 @@
 """`ledger.admin`: most of its methods come from its base classes, in the files beside this one."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import closing
 from datetime import datetime
+from pathlib import Path
 from typing import IO
 
 from jobledger.admin.access import Access
@@ -17,8 +20,9 @@ from jobledger.admin.schedules import ScheduleQueries
 from jobledger.admin.statistics import Statistics
 from jobledger.checks import check_audit, check_incarnation, check_name, check_time
 from jobledger.db.embedded import connect_url
+from jobledger.db.operation import Query, rows_of
 from jobledger.db.postgres_server import PostgresServer
-from jobledger.errors import InvalidRequest
+from jobledger.errors import InvalidRequest, SchemaError
 from jobledger.features.batches.batch import Batch
 from jobledger.features.batches.importing import Imported
 
@@ -64,6 +68,20 @@ class Admin(Access, Batches, Repairs, Groups, Statistics, Retention, ScheduleQue
         return Batch(self._store, batch).add_file(
             task, source, new_task=True, on_progress=on_progress
         )
+
+    def check_exists(self) -> None:
+        """Raise SchemaError for an embedded ledger that is not there. Other calls would make it."""
+        source = self._database.source or os.environ.get("JOBLEDGER_URL")
+        schema = self._database.schema
+        if not (isinstance(source, str) and (folder := source.removeprefix("embedded:")) != source):
+            return
+        fix = "check the name, or run `jobledger migrate` to make one"
+        if folder and not PostgresServer(Path(folder).expanduser()).exists:
+            raise SchemaError(f"there is no database in {folder}; {fix}")
+        with closing(self._database.connection()) as connection:
+            found = connection.run(rows_of(Query("select to_regnamespace('{schema}')::text")))
+        if not found[0][0]:
+            raise SchemaError(f"the database in {folder} has no schema {schema!r}; {fix}")
 
     def check_schema(self) -> None:
         """Connect, if this ledger has not yet. Raises SchemaError if it cannot use the schema."""

@@ -48,8 +48,8 @@ from (
         union all select queue, state, kept, null from totals
         union all select queue, null, null, null from _task
         union all select name, null, null, null from _queue
-        -- A subscription is here only while it is paused.
-        where paused_at is not null or name not in (select name from _task where options ? 'own_pause')
+        -- A subscription or a task is here only while it is paused.
+        where paused_at is not null or not (name ^@ 'task:' or name in (select name from _task where options ? 'own_pause'))
     ) counted (name, counts_as, jobs, since)
     group by name
 ) c left join _queue q on q.name = c.name;

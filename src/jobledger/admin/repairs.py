@@ -36,7 +36,8 @@ ACTIONS: dict[str, tuple[str, ...]] = {
     "retry": ("revision",),
     "release_key": ("job_id", "revision"),
     "declare_dead": ("renewed_at",),
-    **dict.fromkeys(("pause", "resume", "unsubscribe"), ()),
+    "resume": ("paused_at",),
+    **dict.fromkeys(("pause", "unsubscribe"), ()),
     "trigger_schedule": ("shown_at",),
     **dict.fromkeys(("pause_schedule", "resume_schedule", "delete_schedule"), ()),
 }
@@ -148,7 +149,7 @@ class Repairs(Details):
         return self.repair("declare_dead", id, why=why, who=who, renewed_at=renewed_at)
 
     def pause(self, queue: str, *, why: str | None = None, who: str | None = None) -> str:
-        """Start no more jobs of the queue. Answers "paused" or "already_paused"."""
+        """Start no more jobs of the queue, task:NAME or deliver:NAME, and return the answer."""
         return self.repair("pause", queue, why=why, who=who)
 
     def resume(self, queue: str, *, why: str | None = None, who: str | None = None) -> str:

@@ -56,7 +56,7 @@ comment on function declare_dead is
 create function pause(queue text, why text default null, who text default null) returns text
 language plpgsql @entry as $$
 begin
-    perform _check_text('a queue name', coalesce(pause.queue, ''), 200);
+    perform _check_text('a queue name', regexp_replace(coalesce(pause.queue, ''), '^task:', ''), 200);
     insert into _queue as q (name, paused_at) values (pause.queue, _now())
     on conflict (name) do update set paused_at = excluded.paused_at, held_by = null where q.paused_at is null;
     if not found then
@@ -66,11 +66,14 @@ begin
     return 'paused';
 end $$;
 
-comment on function pause is 'Starts no more jobs of the queue, or of the subscription deliver:NAME. It still accepts them.';
+comment on function pause is 'Starts no more jobs of the queue, the task task:NAME or the subscription deliver:NAME. It still accepts them.';
 
-create function resume(queue text, why text default null, who text default null) returns text
-language plpgsql @entry as $$
+create function resume(queue text, why text default null, who text default null, paused_at timestamptz default null)
+returns text language plpgsql @entry as $$
 begin
+    if (select q.paused_at <> resume.paused_at from _queue q where q.name = resume.queue for no key update) then
+        return 'stale';
+    end if;
     update _queue q set paused_at = null, slowed_until = null, held_by = null
     where q.name = resume.queue and (q.paused_at is not null or q.slowed_until > _now());
     if not found then
@@ -80,7 +83,7 @@ begin
     return 'resumed';
 end $$;
 
-comment on function resume is 'Starts the jobs of a paused queue again.';
+comment on function resume is 'Starts the jobs of a paused queue again. Answers stale if its pause is not the one of paused_at.';
 
 grant execute on function release_key, declare_dead, pause, resume to repair;
 

@@ -304,6 +304,7 @@ class TaskRow(NamedTuple):
     run_p99: float | None
     earlier_wait_p95: float | None
     earlier_run_p95: float | None
+    paused_at: datetime | None
 
 
 class TaskStatsRow(NamedTuple):

@@ -123,7 +123,7 @@ begin
     return query
     select t.name collate "default", t.queue collate "default" from _task t
     union all select t.task collate "default", t.queue collate "default" from totals t
-    union all select null, q.name collate "default" from _queue q
+    union all select null, q.name collate "default" from _queue q where not q.name ^@ 'task:'
     union all select null, 'default';
     if pending then
         return query execute $query$

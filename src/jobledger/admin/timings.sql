@@ -118,7 +118,7 @@ end $$;
 create function _read_tasks(span integer) returns table (
     name text, queue text, running bigint, oldest_running_at timestamptz, retrying bigint, failed bigint,
     runs bigint, failed_runs bigint, wait_p50 float8, wait_p95 float8, wait_p99 float8, run_p50 float8,
-    run_p95 float8, run_p99 float8, earlier_wait_p95 float8, earlier_run_p95 float8
+    run_p95 float8, run_p99 float8, earlier_wait_p95 float8, earlier_run_p95 float8, paused_at timestamptz
 ) language plpgsql stable @entry as $$
 #variable_conflict use_column
 declare
@@ -155,7 +155,9 @@ begin
     )
     select c.task collate "default", c.queue collate "default", c.running, c.oldest, c.retrying, c.failed,
         coalesce(r.runs, 0), coalesce(r.failed_runs, 0), r.waits[1], r.waits[2], r.waits[3],
-        r.run_times[1], r.run_times[2], r.run_times[3], e.waits[2], e.run_times[2]
+        r.run_times[1], r.run_times[2], r.run_times[3], e.waits[2], e.run_times[2],
+        (select min(q.paused_at) from _queue q where q.name = 'task:' || c.task or q.name = c.task and exists (
+            select from _task t where t.name = c.task and t.options ? 'own_pause'))
     from counted c
     left join described r on (r.task, r.queue) = (c.task, c.queue) and r.is_recent
     left join described e on (e.task, e.queue) = (c.task, c.queue) and not e.is_recent;

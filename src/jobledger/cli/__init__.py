@@ -12,6 +12,7 @@ from jobledger.cli import (
     groups,
     jobs,
     maintenance,
+    overview,
     recover,
     relay,
     repairs,
@@ -26,7 +27,9 @@ from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 # In the order of `--help`.
 COMMANDS = [
     *(maintenance.migrate, relay.relay, demo.demo, files.submit, status.status, jobs.jobs),
-    *(jobs.show, repairs.cancel, repairs.retry, recover.recover, repairs.pause, repairs.resume),
+    *(jobs.find, jobs.show, overview.errors, overview.tasks, overview.faults, overview.audit),
+    *(repairs.cancel, repairs.retry, repairs.release_key, repairs.declare_dead),
+    *(recover.recover, repairs.pause, repairs.resume),
     *(groups.groups, groups.pause_group, groups.resume_group, groups.limit_group),
     *(maintenance.prune, maintenance.retention, maintenance.doctor, serve.serve),
     *(batches.batch, files.export),
@@ -50,7 +53,13 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands, commands=COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=Commands,
+    commands=COMMANDS,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        # For the names of commands and options, and for choices.
+        "token_normalize_func": lambda word: word.lower().replace("_", "-"),
+    },
 )
 @click.version_option(package_name="jobledger")
 def main() -> None:

@@ -31,6 +31,9 @@ def pass_ledgers(command: Command) -> Command:
             raise click.UsageError("one --url is empty")
         with ExitStack() as stack:
             ledgers = [jobledger.Ledger(url, schema) for url in urls or [None]]
+            if click.get_current_context().command.name != "migrate":
+                for ledger in ledgers:
+                    ledger.admin.check_exists()
             command([stack.enter_context(closing(ledger)) for ledger in ledgers], **options)
 
     return with_ledgers

@@ -1,6 +1,5 @@
 """The commands that fill a batch from a file, and write jobs to one."""
 
-import json
 import os
 import sys
 from collections.abc import Iterator
@@ -10,25 +9,17 @@ from typing import IO, Any
 import click
 
 import jobledger
-from jobledger.cli import batches, options, output
+from jobledger.cli import batches, by_hand, options, output
+from jobledger.cli.parsing import parse_object
 
 _FROM = "CSV, TSV, JSON Lines or a JSON array, plain or gzipped. - is standard input."
 _APP = "Convert and check each row by the task's annotations."
 _DATES = "day-first, month-first, or a layout such as %d/%m/%y."
 
 
-def _parse_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except ValueError as error:
-        raise click.BadParameter(f"it is not JSON: {error}") from None
-    raise click.BadParameter("""it must be a JSON object, such as '{"id": 1}'""")
-
-
 @click.command()
 @click.argument("task")
-@click.option("--from", "file", required=True, type=click.File("rb"), metavar="FILE", help=_FROM)
+@click.option("--from", "file", type=click.File("rb"), metavar="FILE", help=_FROM)
 @click.option(
     "--batch", metavar="NAME", help="Names the import, to resume it. [default: TASK:FILE]"
 )
@@ -37,7 +28,7 @@ def _parse_object(text: str) -> dict[str, Any]:
 @click.option(
     "--then", metavar="TASK", help="The final job. It is given the batch's name as batch."
 )
-@click.option("--then-args", type=_parse_object, metavar="JSON", help="Give it these instead.")
+@click.option("--then-args", type=parse_object, metavar="JSON", help="Give it these instead.")
 @click.option("--wait", is_flag=True, help="Show the batch until it ends; exit by its outcome.")
 @click.option("--dry-run", is_flag=True, help="Check the rows, and store nothing.")
 @click.option(
@@ -59,6 +50,7 @@ def _parse_object(text: str) -> dict[str, Any]:
 @options.url_option
 @options.schema_option
 @options.json_option
+@by_hand.or_one_job
 def submit(
     task: str,
     file: IO[bytes],
@@ -73,7 +65,7 @@ def submit(
     as_json: bool,
     **reading: Any,
 ) -> None:
-    """Submit a job for each row of a file, as a batch.
+    """Submit a job for each row of a file, as a batch; or one job, with --args.
 
     Run again, it adds only what is missing.
     """

@@ -7,6 +7,7 @@ import click
 import jobledger
 from jobledger.cli import options
 from jobledger.cli.output import escape, print_json, print_table
+from jobledger.cli.parsing import parse_age
 
 _task_option = click.option("--task", metavar="NAME", help="Only in this task.")
 _new_option = click.option("--new", is_flag=True, help="The group has no pending job yet.")
@@ -16,7 +17,7 @@ def _parse_rate(text: str) -> tuple[int, float]:
     starts, slash, period = text.partition("/")
     if not starts.isdecimal():
         raise click.BadParameter(f"{text!r} is not a rate such as 10/1s or 500/1h")
-    return int(starts), options.parse_age(period) if slash else 1.0
+    return int(starts), parse_age(period) if slash else 1.0
 
 
 @click.command()

@@ -5,11 +5,12 @@ import click
 import jobledger
 from jobledger.cli import databases, options
 from jobledger.cli.output import escape, format_interval, print_json, print_table
+from jobledger.cli.parsing import parse_age
 
 Rule = tuple[str, float | None]
 
 _AGE = "Settled this long ago, as in 30d."
-_STATE = "Repeatable. [default: done]"
+_STATE = "done, failed or cancelled. [default: done]"
 _SUBJECTS = (*options.SETTLED, "event_ids")
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
@@ -26,8 +27,8 @@ def migrate(ledgers: "list[jobledger.Ledger]") -> None:
 
 
 @click.command()
-@click.option("--older-than", "age", type=options.parse_age, metavar="AGE", help=_AGE)
-@click.option("--state", "states", multiple=True, type=click.Choice(options.SETTLED), help=_STATE)
+@click.option("--older-than", "age", type=parse_age, metavar="AGE", help=_AGE)
+@options.names_option("--state", "states", metavar="WORD", help=_STATE)
 @options.dry_run_option
 @options.why_option
 @options.pass_ledger
@@ -42,7 +43,8 @@ def prune(
     """Delete old settled jobs."""
     if age is None:
         raise click.UsageError("say which jobs, as in --older-than 30d")
-    states, who = states or ("done",), options.user_name()
+    states = tuple(state.lower().replace("canceled", "cancelled") for state in states or ["done"])
+    who = options.user_name()
     pruned = ledger.admin.prune(age, states=states, dry_run=dry_run, why=why, who=who)
     if as_json:
         print_json({"pruned": pruned, "states": states, "dry_run": dry_run})
@@ -53,9 +55,10 @@ def prune(
 
 def _parse_rule(text: str) -> Rule:
     subject, _, keep = text.partition("=")
+    subject = subject.lower().replace("-", "_").replace("canceled", "cancelled")
     if subject not in _SUBJECTS or not keep:
         raise click.BadParameter(f"expected one of {', '.join(_SUBJECTS)}, then =AGE or =default")
-    return subject, None if keep == "default" else options.parse_age(keep)
+    return subject, None if keep.lower() == "default" else parse_age(keep)
 
 
 @click.command()

@@ -4,22 +4,32 @@ import functools
 import getpass
 import importlib
 import os
-import re
 import sys
 from collections.abc import Callable
 from contextlib import closing
-from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 import click
 
 import jobledger
+from jobledger.cli.parsing import parse_pair, parse_time, split_names
 
 Command = Callable[..., None]
 
 SETTLED = ("done", "failed", "cancelled")
 JOB_ID = click.IntRange(1, 2**63 - 1)
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_STATE = "pending, done, failed, cancelled, retrying, or a column of `status`, such as running."
+_SINCE = (
+    "Settled or last failed since. An age such as 2h, or a time (UTC unless it says otherwise)."
+)
+_PAIR: dict[str, Any] = {"multiple": True, "type": parse_pair, "metavar": "NAME=VALUE"}
+_TIME: dict[str, Any] = {"type": parse_time, "metavar": "WHEN"}
+_ID: dict[str, Any] = {"multiple": True, "type": JOB_ID, "metavar": "ID"}
+
+_LISTS = ("state", "task", "queue", "group", "fingerprint", "waiting_on", "key", "event_id")
+_IDS = ("parent_id", "audit_id")
+_PAIRS = ("args", "context", "has")
 
 
 def _only_url(context: click.Context, _: object, urls: tuple[str, ...]) -> str | None:
@@ -43,25 +53,17 @@ log_format_option = click.option(
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 why_option = click.option("--why", metavar="TEXT", help="The reason, for the audit.")
+limit_option = click.option(
+    "--limit", default=50, type=click.IntRange(1, 2**31 - 2), show_default=True
+)
 dry_run_option = click.option("--dry-run", is_flag=True, help="Only count the jobs.")
 
 
-def parse_age(text: str) -> float:
-    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhdw])", text)):
-        raise click.BadParameter(f"{text!r} is not an age such as 90s, 15m, 12h, 30d or 2w")
-    return float(match[1]) * _SECONDS[match[2]]
-
-
-def parse_time(text: str) -> datetime:
-    try:
-        if text[-1:] in _SECONDS:
-            return datetime.now(UTC) - timedelta(seconds=parse_age(text))
-        moment = datetime.fromisoformat(text)
-    except (ValueError, OverflowError):
-        raise click.BadParameter(
-            f"{text!r} is neither an age such as 2h nor a time such as 2030-01-31T09:00"
-        ) from None
-    return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+def names_option(
+    *names: str, metavar: str = "NAME", help: str = ""
+) -> Callable[[Command], Command]:
+    """It may be repeated, or list its values with commas."""
+    return click.option(*names, multiple=True, callback=split_names, metavar=metavar, help=help)
 
 
 def user_name() -> str | None:
@@ -81,6 +83,7 @@ def pass_ledger(command: Command) -> Command:
     @functools.wraps(command)
     def with_ledger(url: str | None, schema: str, **options: Any) -> None:
         with closing(jobledger.Ledger(url, schema)) as ledger:
+            ledger.admin.check_exists()
             command(ledger, **options)
 
     return with_ledger
@@ -88,31 +91,69 @@ def pass_ledger(command: Command) -> Command:
 
 def filter_options(command: Command) -> Command:
     """Add the options that are the keywords of `Admin.jobs`. It goes below `pass_ledger`."""
-    since = "Accepted since. An age such as 2h, or an ISO time (UTC unless it says otherwise)."
 
-    @click.option("--state", type=click.Choice(("pending", *SETTLED)))
-    @click.option("--task", metavar="NAME")
-    @click.option("--queue", metavar="NAME")
-    @click.option("--key", metavar="KEY")
-    @click.option("--event-id", metavar="ID")
-    @click.option("--batch", metavar="NAME")
-    @click.option("--waiting-on", metavar="TEXT", help="How it starts, such as held.")
-    @click.option("--since", type=parse_time, metavar="WHEN", help=since)
-    @click.option("--until", type=parse_time, metavar="WHEN", help="Accepted before.")
+    @names_option("--state", metavar="WORD", help=_STATE)
+    @names_option("--task")
+    @names_option("--queue")
+    @names_option("--cause", "--fingerprint", "fingerprint", metavar="ID", help="From `errors`.")
+    @click.option("--key", multiple=True, metavar="KEY")
+    @click.option("--event-id", multiple=True, metavar="ID")
+    @click.option("--batch", multiple=True, metavar="NAME")
+    @names_option("--group")
+    @click.option("--parent", "parent_id", help="Started by this job.", **_ID)
+    @click.option("--repair", "audit_id", help="Changed by this entry of `audit`.", **_ID)
+    @click.option(
+        "--waiting-on", multiple=True, metavar="TEXT", help="How it starts, such as held."
+    )
+    @click.option("--arg", "args", help="An argument, at any depth.", **_PAIR)
+    @click.option("--context", help="A value in the context.", **_PAIR)
+    @click.option("--has", help="A value in either.", **_PAIR)
+    @click.option("--since", help=_SINCE, **_TIME)
+    @click.option("--until", help="Settled or last failed before.", **_TIME)
+    @click.option("--accepted-since", **_TIME)
+    @click.option("--accepted-until", **_TIME)
     @functools.wraps(command)
-    def with_filters(ledger: "jobledger.Ledger", batch: str | None, **options: Any) -> None:
-        batch_id = None if batch is None else ledger.batch(batch).snapshot().id
+    def with_filters(ledger: "jobledger.Ledger", batch: tuple[str, ...], **options: Any) -> None:
+        options |= {name: options[name] or None for name in (*_LISTS, *_IDS)}
+        options |= {name: _as_dict(options[name]) for name in _PAIRS}
+        # A mistyped name must not look like an empty result.
+        ledger.admin.check_names(task=options["task"], queue=options["queue"])
+        batch_id = [ledger.batch(name).snapshot().id for name in batch] or None
         command(ledger, batch_id=batch_id, **options)
 
     return with_filters
 
 
+def _as_dict(pairs: tuple[tuple[str, str], ...]) -> dict[str, str] | None:
+    values = dict(pairs)
+    for name, value in pairs:
+        if values[name] != value:
+            raise click.UsageError(f"a job must match every value, so give {name} only once")
+    return values or None
+
+
+def _module_at(given: Path) -> str:
+    """A file below this folder is imported from here, and any other from above its packages."""
+    if not given.exists():
+        raise click.UsageError(f"there is no file {given}")
+    path = Path(os.path.abspath(given.parent if given.name == "__init__.py" else given))
+    root = Path.cwd()
+    if root not in path.parents or not all(
+        map(str.isidentifier, path.parent.relative_to(root).parts)
+    ):
+        root = next(folder for folder in path.parents if not (folder / "__init__.py").exists())
+        sys.path.insert(0, str(root))
+    return ".".join(path.relative_to(root).with_suffix("").parts)
+
+
 def import_ledger(target: str, url: str | None) -> "jobledger.Ledger":
-    """The application's own ledger, named as MODULE:LEDGER."""
+    """The application's own ledger, named as MODULE:LEDGER. The module may be given as its file."""
     name, _, attribute = target.partition(":")
-    if not all(part.isidentifier() for part in name.split(".")) or name.endswith(".py"):
-        raise click.UsageError(f"expected MODULE:LEDGER, such as shop:ledger, not {target!r}")
     sys.path.insert(0, os.getcwd())
+    if name.endswith(".py") or os.sep in name:
+        name = _module_at(Path(name))
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise click.UsageError(f"expected MODULE:LEDGER, such as shop:ledger, not {target!r}")
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -123,7 +164,9 @@ def import_ledger(target: str, url: str | None) -> "jobledger.Ledger":
         ) from None
     ledger = getattr(module, attribute or "ledger", None)
     if not isinstance(ledger, jobledger.Ledger):
-        raise click.UsageError(f"{name} has no Ledger named {attribute or 'ledger'!r}")
+        others = [key for key, value in vars(module).items() if isinstance(value, jobledger.Ledger)]
+        hint = f"; did you mean {name}:{others[0]}?" if others else ""
+        raise click.UsageError(f"{name} has no Ledger named {attribute or 'ledger'!r}{hint}")
     # It may set up what no task's module does: Sentry, logging, Django, a session's listeners.
     ledger.include(name)
     if url:

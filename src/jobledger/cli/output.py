@@ -34,6 +34,15 @@ def format_interval(length: timedelta) -> str:
     return f"{days} {clock}".strip() if rest or not days else days
 
 
+def format_seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    for unit, size in ("d", 86400), ("h", 3600), ("m", 60), ("s", 1):
+        if seconds >= size:
+            return f"{seconds / size:.3g}{unit}"
+    return f"{max(seconds, 0) * 1000:.0f}ms"
+
+
 def _as_json(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
@@ -59,13 +68,22 @@ def print_table(rows: Iterable[Mapping[str, Any]], columns: str) -> None:
 
     table = Table(box=None, pad_edge=False, header_style="dim")
     for name in columns.split():
-        table.add_column(name, overflow="fold", no_wrap=name == "id")
+        table.add_column(name, overflow="fold", no_wrap=name in ("id", "cause"))
     for row in rows:
         table.add_row(*(Text(as_text(row[name])) for name in columns.split()))
     console = Console()
     if not console.is_terminal:
         console.width = 100_000  # A pipe gets each row on one line.
     console.print(table if table.rows else "none")
+
+
+def print_more(option: str) -> None:
+    click.echo(f"There are more: raise --limit, or pass {option}.", err=True)
+
+
+def print_errors(errors: "Iterable[jobledger.admin.ErrorRow]") -> None:
+    rows = (row._asdict() | {"cause": row.fingerprint, "job": row.sample_job_id} for row in errors)
+    print_table(rows, "cause task retrying failed first_at last_at job summary")
 
 
 def print_faults(faults: "Iterable[jobledger.admin.FaultRow]") -> None:
@@ -94,6 +112,14 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
 
     with stack:
         yield update
+
+
+@contextmanager
+def search_bar() -> Iterator[Callable[[float], None]]:
+    """Give an `on_search`. A terminal shows a bar while a search needs several statements."""
+    with ExitStack() as stack:
+        update = stack.enter_context(progress_bar("Searching (Ctrl-C stops)"))
+        yield lambda share: update(int(100 * share), 100) if share < 1 else stack.close()
 
 
 def log_to_stderr(level: str, format: str = "text") -> None:

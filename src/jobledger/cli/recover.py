@@ -4,8 +4,9 @@ from typing import Any
 import click
 
 import jobledger
-from jobledger.cli.options import parse_time, pass_ledger, user_name, why_option
+from jobledger.cli.options import names_option, pass_ledger, user_name, why_option
 from jobledger.cli.output import print_json, print_table, progress_bar
+from jobledger.cli.parsing import parse_time
 
 _GROUP_BY = ("incarnation", "host", "pid", "ended_by", "task", "held", "action")
 _ACTION_TEXTS = {
@@ -23,8 +24,8 @@ _ACTION_TEXTS = {
 @click.option("--apply", is_flag=True, help="Do it. Without this, nothing changes.")
 @click.option("--fail", is_flag=True, help="Fail the jobs instead of running them again.")
 @click.option("--held", is_flag=True, help='Include jobs of tasks with on_crash="hold".')
-@click.option("--incarnation", "incarnations", multiple=True, metavar="ID", help="Repeatable.")
-@click.option("--task", "tasks", multiple=True, metavar="NAME", help="Repeatable.")
+@names_option("--incarnation", "incarnations", metavar="ID")
+@names_option("--task", "tasks")
 @click.option(
     "--since", type=parse_time, metavar="WHEN", help="Runs started since: 2h, or an ISO time."
 )
@@ -33,6 +34,7 @@ _ACTION_TEXTS = {
 def recover(ledger: "jobledger.Ledger", as_json: bool, apply: bool, **options: Any) -> None:
     """Show what dead relays left, or rerun or fail it."""
     given = {name: value for name, value in options.items() if value != ()}
+    ledger.admin.check_names(task=given.get("tasks"))
     recovery = ledger.admin.recovery(who=user_name(), **given)
     rows: list[dict[str, Any]] = []
 

@@ -1,24 +1,29 @@
 import gc
+import logging
+import os
+import socket
+from datetime import timedelta
+from time import perf_counter
 from typing import Any
 
 import click
 
+import jobledger
 from jobledger.cli import reloading
-from jobledger.cli.options import import_ledger, log_format_option, url_option
+from jobledger.cli.options import import_ledger, log_format_option, names_option, url_option
 from jobledger.cli.output import log_to_stderr
+from jobledger.cli.parsing import parse_seconds
+
+_DURATION: dict[str, Any] = {"type": parse_seconds, "metavar": "DURATION", "show_default": True}
 
 
 @click.command()
 @click.argument("target", metavar="MODULE:LEDGER")
 @url_option
-@click.option(
-    "--queue", "queues", multiple=True, metavar="NAME", help="Serve only this queue. Repeatable."
-)
+@names_option("--queue", "queues", help="Serve only these queues.")
 @click.option("--concurrency", type=int, help="Runs at once, for each kind of worker.")
-@click.option(
-    "--lease", default=15.0, show_default=True, help="Seconds of silence that mean death."
-)
-@click.option("--grace", default=20.0, show_default=True, help="Seconds to finish in at SIGTERM.")
+@click.option("--lease", default="15s", help="This much silence means death.", **_DURATION)
+@click.option("--grace", default="20s", help="The time to finish in at SIGTERM.", **_DURATION)
 @click.option("--db-connections", default=10, show_default=True, help="Connections for run.db.")
 @click.option(
     "--max-jobs-per-child", type=int, metavar="N", help="Replace a child process after N jobs."
@@ -27,7 +32,7 @@ from jobledger.cli.output import log_to_stderr
     "--max-memory-per-child", metavar="SIZE", help="Replace one that is larger, such as 500MB."
 )
 @click.option("--reload", is_flag=True, help="Restart when a Python file here changes.")
-@click.option("--until-idle", is_flag=True, help="Exit once nothing is left to do.")
+@click.option("--until-idle", is_flag=True, help="Exit when idle; with 1 if a job failed.")
 @click.option(
     "--log-level", default="info", type=click.Choice(["debug", "info", "warning", "error"])
 )
@@ -53,4 +58,22 @@ def relay(
     if gc.get_threshold()[0] == 700:
         # Python 3.13's own. With less, a claim's jobs look old, and cause full collections.
         gc.set_threshold(2000)
+    began = perf_counter()
     ledger.relay(**options).run(until_idle=until_idle, exiting=True)
+    if until_idle and (failed := _count_failures(ledger.admin, perf_counter() - began)):
+        # As a log record, since the log may be JSON.
+        logging.getLogger("jobledger.relay").warning(
+            "%s jobs have failed or wait for a retry; `jobledger errors` says why", f"{failed:,}"
+        )
+        raise SystemExit(1)
+
+
+def _count_failures(admin: "jobledger.admin.Admin", seconds: float) -> int:
+    """Among the tasks and queues that this process has served, in its last seconds."""
+    since, me = admin.now() - timedelta(seconds=seconds), (socket.gethostname(), os.getpid())
+    for row in admin.incarnations(cleared=1000):
+        if (row.host, row.pid) == me and row.started_at >= since - timedelta(seconds=1):
+            causes = admin.errors(2**31 - 1, queue=row.queues)
+            fresh = [c.fingerprint for c in causes if c.task in row.tasks and c.last_at >= since]
+            return sum(admin.count(fingerprint=cause, since=since) for cause in fresh)
+    return 0

@@ -1,14 +1,14 @@
 """The commands that list and change schedules."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 import jobledger
-from jobledger.cli.options import parse_age, pass_ledger, user_name, why_option
+from jobledger.cli.options import pass_ledger, user_name, why_option
 from jobledger.cli.output import as_text, escape, print_json, print_table
+from jobledger.cli.parsing import parse_age, parse_object
 
 
 @click.group()
@@ -57,24 +57,14 @@ def show(ledger: "jobledger.Ledger", as_json: bool, name: str) -> None:
             click.echo(f"{field:<12} {as_text(value)}")
 
 
-def _parse_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"it is not JSON ({error})") from None
-    if not isinstance(value, dict):
-        raise click.BadParameter("""it must be a JSON object, such as '{"id": 7}'""")
-    return value
-
-
 @schedules.command()
 @click.argument("name")
 @click.argument("task")
 @click.option("--cron", metavar="LINE", help="Such as '30 3 * * mon-fri' or @daily.")
 @click.option("--every", type=parse_age, metavar="AGE", help="In place of --cron, such as 15m.")
 @click.option("--tz", default="UTC", metavar="ZONE", show_default=True, help="For --cron.")
-@click.option("--args", type=_parse_object, metavar="JSON", help="The arguments, by name.")
-@click.option("--context", type=_parse_object, metavar="JSON")
+@click.option("--args", type=parse_object, metavar="JSON", help="The arguments, by name.")
+@click.option("--context", type=parse_object, metavar="JSON")
 @click.option("--queue", metavar="NAME")
 @click.option("--key", metavar="KEY")
 @click.option("--on-busy", type=click.Choice(["queue", "reject", "replace", "coalesce"]))

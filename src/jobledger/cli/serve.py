@@ -52,6 +52,8 @@ def serve(
     ledger = import_ledger(target, url) if target else jobledger.Ledger(url, schema)
     given_token = os.environ.get("JOBLEDGER_TOKEN")
     token = given_token or secrets.token_urlsafe(24)
+    if not target:
+        ledger.admin.check_exists()
     prefix = check_prefix(prefix)
     app = under_prefix(create_app(ledger, token), prefix)
     ledger.admin.check_schema()

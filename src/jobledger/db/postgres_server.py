@@ -60,6 +60,10 @@ class PostgresServer:
         self._password = secrets.token_hex(16)
 
     @property
+    def exists(self) -> bool:
+        return self._data.exists()
+
+    @property
     def url(self) -> str:
         """The superuser's URL. Any local user can reach a port, so that one has a password."""
         if self.port is None:

@@ -1,17 +1,16 @@
 """For machines: Prometheus metrics, and the health of the relays."""
 
 from anyio import from_thread
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client import generate_latest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from jobledger.admin import Admin
 from jobledger.errors import InvalidRequest, LedgerError
+from jobledger.web.metrics import Metrics
 from jobledger.web.tokens import Tokens, bearer_of
 
-STAGES = ("ready", "running", "scheduled", "backoff", "waiting", "held")
 FILTERS = ("host", "queue", "task")
 
 
@@ -39,7 +38,7 @@ class Monitoring:
             return refusal
         try:
             with self._admin.acting_as(None, payloads=False):
-                text = generate_latest(self)
+                text = generate_latest(Metrics(self._admin))
         except LedgerError as error:
             return JSONResponse({"error": str(error)}, 503)
         return Response(text, media_type="text/plain; version=0.0.4")
@@ -69,40 +68,7 @@ class Monitoring:
             {"status": "failing", "failures": failures}, 200 if some_are_healthy else 503
         )
 
-    def collect(self) -> list[Metric]:
-        """Called by `generate_latest`."""
-        pending = _gauge("jobs_pending", "Jobs that have not settled.", "queue", "stage")
-        lag = _gauge("oldest_ready_seconds", "How long the oldest ready job has been due.", "queue")
-        paused = _gauge("queue_paused", "1 while the queue is paused.", "queue")
-        queues, now = self._admin.queues(), self._admin.now()
-        for queue in queues:
-            for stage in STAGES:
-                pending.add_metric([queue.name, stage], getattr(queue, stage))
-            oldest = queue.oldest_ready_at or now
-            lag.add_metric([queue.name], max(0, (now - oldest).total_seconds()))
-            paused.add_metric([queue.name], queue.paused)
-
-        settled = CounterMetricFamily(
-            "jobledger_jobs_settled", "Jobs that have settled.", labels=["queue", "task", "state"]
-        )
-        for total in self._admin.totals():
-            settled.add_metric([total.queue, total.task, total.state], total.jobs)
-
-        faults = _gauge("faults", "Things that wait for an operator.", "kind")
-        for kind, count in self._admin.fault_counts().items():
-            faults.add_metric([kind], count)
-
-        fleet = _gauge("incarnations", "Relays, servers and outside agents.", "kind", "status")
-        # An alert on too few relays needs a zero to compare.
-        for labels, count in ({("relay", "alive"): 0} | self._admin.incarnation_counts()).items():
-            fleet.add_metric(labels, count)
-        return [pending, lag, paused, settled, faults, fleet]
-
 
 def _unauthorized() -> Response:
     error = {"error": "send a token as `Authorization: Bearer TOKEN`"}
     return JSONResponse(error, 401, {"WWW-Authenticate": "Bearer"})
-
-
-def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
-    return GaugeMetricFamily(f"jobledger_{name}", about, labels=labels)

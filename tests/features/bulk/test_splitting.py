@@ -154,6 +154,6 @@ def test_a_job_that_kills_its_process_is_found_in_a_child(ledger, fleet, writes)
     names = ["a", "b", "poison", "c"]
     jobs = ledger.submit_many(ledger.ref("poisoned_in_bulk").request(name=name) for name in names)
     exits = [fleet.start("--until-idle", wait=False).wait(60) for _ in range(3)]
-    assert exits == [-signal.SIGKILL, -signal.SIGKILL, 0]
+    assert exits == [-signal.SIGKILL, -signal.SIGKILL, 1]
     assert [job.snapshot().state for job in jobs] == ["done", "done", "failed", "done"]
     assert writes() == [("a", 0), ("b", 0), ("c", 0)]

@@ -116,7 +116,7 @@ begin
     with lane as materialized (
         select l.*, case
             when _is_grouped(l.needs) then 0
-            when exists (select from _queue q where q.name in (l.queue, l.task))
+            when exists (select from _queue q where q.name in (l.queue, l.task, 'task:' || l.task))
                 and _pause_of((select _read_pauses()), l.task, l.queue) is not null then 0
             when l.concurrency is null and l.rate is null then l.quota
             else least(l.quota, _reserve_room(l.task, l.concurrency, l.rate, l.period))

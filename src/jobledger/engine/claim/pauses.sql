@@ -1,5 +1,5 @@
 -- Pauses. Each is a row of `_queue`. A task with the option `own_pause` also obeys the row that has its
--- own name, and one with `ignores_queue_pause` obeys only that.
+-- own name, and one with `ignores_queue_pause` obeys only that. Any task obeys the row task:NAME.
 
 -- Null while nothing is paused.
 create function _read_pauses() returns jsonb language plpgsql stable @entry as $$
@@ -15,7 +15,8 @@ begin
     end if;
     return (
         select jsonb_build_object(
-            'queues', pauses, 'tasks', jsonb_object_agg(name, pauses -> name),
+            'queues', pauses, 'tasks', coalesce(jsonb_strip_nulls(jsonb_object_agg(name, pauses -> name)), '{}') || (
+                select coalesce(jsonb_object_agg(substr(key, 6), value), '{}') from jsonb_each(pauses) where key ^@ 'task:'),
             'exempt', jsonb_object_agg(name, true) filter (where options ? 'ignores_queue_pause'))
         from _task where options ? 'own_pause');
 end $$;

@@ -208,7 +208,7 @@ declare
         -- One lane of a task at a time: the runs of the first would not count against the second.
         select distinct on (l.task) l from json_populate_recordset(null::_group_claim, lanes) l
         where _is_grouped(l.needs) and not (
-            exists (select from _queue q where q.name in (l.queue, l.task))
+            exists (select from _queue q where q.name in (l.queue, l.task, 'task:' || l.task))
             and _pause_of((select _read_pauses()), l.task, l.queue) is not null)
         order by l.task, l.lane);
     c _group_claim;

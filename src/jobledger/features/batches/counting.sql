@@ -117,7 +117,8 @@ select b.id, b.name::text,
     case when n.done + n.failed + n.cancelled < b.total and b.older_mark_at is not null then
         greatest(n.done + n.failed + n.cancelled - b.older_mark, 0)
         / greatest(date_part('epoch', (select _read_clock()) - b.older_mark_at), 0.1)
-    end as rate
+    end as rate,
+    (select state from _job_state where job_id = b.final_job_id limit 1) as final_state
 from _batch b, lateral (
     select b.done + coalesce(sum(jobs) filter (where state = 'done'), 0)::bigint as done,
         b.failed + coalesce(sum(jobs) filter (where state = 'failed'), 0)::bigint as failed,
@@ -131,6 +132,7 @@ comment on column batches.state is
 comment on column batches.total is 'Members ever added: pending + done + failed + cancelled.';
 comment on column batches.final_task is 'The task of the final job, if it was sealed with one.';
 comment on column batches.final_job_id is 'The final job, once it has been accepted.';
+comment on column batches.final_state is 'That of the final job, until it is pruned.';
 comment on column batches.finished_at is 'When a relay first found it sealed and settled.';
 comment on column batches.rate is
 'Members settled a second, lately. Null until one has settled, and while none is pending.';

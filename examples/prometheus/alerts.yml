@@ -1,0 +1,106 @@
+# Name this file under rule_files. The thresholds are starting points, to be fitted to your work.
+# Each `runbook` is a section of docs/runbook.md.
+groups:
+  - name: jobledger
+    rules:
+      - alert: JobledgerJobsRetrying
+        expr: jobledger_jobs_retrying >= 10
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs of {{ $labels.task }} have failed, and wait for another try"
+          runbook: docs/runbook.md#jobs-are-in-backoff
+
+      - alert: JobledgerJobsFailed
+        expr: increase(jobledger_jobs_settled_total{state="failed"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Jobs of {{ $labels.task }} have failed for good"
+          runbook: docs/runbook.md#what-is-failing
+
+      - alert: JobledgerMostRunsFail
+        expr: >-
+          sum without (outcome) (increase(jobledger_runs_total{outcome=~"failed|fatal|timed_out|interrupted|died"}[5m])) >= 10
+          and
+          sum without (outcome) (increase(jobledger_runs_total{outcome=~"failed|fatal|timed_out|interrupted|died"}[5m]))
+          > 0.5 * sum without (outcome) (increase(jobledger_runs_total[5m]))
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Over half of the runs of {{ $labels.task }} fail"
+          runbook: docs/runbook.md#a-bad-deploy
+
+      - alert: JobledgerTaskSlow
+        expr: >-
+          histogram_quantile(0.95, rate(jobledger_run_seconds_bucket[10m])) > 1
+          and
+          histogram_quantile(0.95, rate(jobledger_run_seconds_bucket[10m]))
+          > 3 * histogram_quantile(0.95, rate(jobledger_run_seconds_bucket[1d] offset 1h))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.task }} takes over three times as long as it did"
+          runbook: docs/runbook.md#which-task-became-slow
+
+      - alert: JobledgerRunTooLong
+        expr: jobledger_oldest_running_seconds > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "A run of {{ $labels.task }} has lasted {{ $value | humanizeDuration }}"
+          runbook: docs/runbook.md#what-has-been-running-longest
+
+      - alert: JobledgerQueueBehind
+        expr: jobledger_oldest_ready_seconds > 300 unless jobledger_queue_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Queue {{ $labels.queue }} is {{ $value | humanizeDuration }} behind"
+          runbook: docs/runbook.md#why-is-nothing-starting
+
+      - alert: JobledgerLeftPaused
+        expr: jobledger_queue_paused == 1
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.queue }} has been paused for two hours"
+          runbook: docs/runbook.md#who-changed-what
+
+      - alert: JobledgerScheduleOverdue
+        expr: jobledger_schedule_overdue_seconds > 120
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "A schedule of {{ $labels.task }} is {{ $value | humanizeDuration }} late"
+          runbook: docs/runbook.md#a-schedule-is-overdue
+
+      - alert: JobledgerNoRelay
+        expr: jobledger_incarnations{kind="relay", status="alive"} == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No relay is alive
+          runbook: docs/runbook.md#are-the-relays-alive
+
+      - alert: JobledgerRelayStuck
+        expr: jobledger_faults{kind=~"stalled|blocked_loop|failing_service|will_not_stop|unrecovered_runs"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A relay is stuck: {{ $labels.kind }}"
+          runbook: docs/runbook.md#a-relay-hangs
+
+      - alert: JobledgerNeedsAnOperator
+        expr: jobledger_faults{kind!~"stalled|blocked_loop|failing_service|will_not_stop|unrecovered_runs"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} faults of the kind {{ $labels.kind }}"
+          runbook: docs/runbook.md#what-needs-me
+
+      - alert: JobledgerUnreachable
+        expr: up{job="jobledger"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The server is down, or cannot read the ledger, so no other alert can fire
+          runbook: docs/runbook.md#there-are-no-metrics
