@@ -67,6 +67,9 @@ def main() -> None:
         for title, file, more in [
             ("JSON Lines", "out.jsonl", ()),
             ("CSV", "out.csv", ()),
-            ("JSON Lines, by a filter", "out.jsonl", ("--state", "done")),
+            ("JSON Lines, by a filter", "out.jsonl", ("--task", "on_coroutine")),
         ]:
             measure(f"export, {title}", "export", "--batch", "b", "--to", folder / file, *more)
+            with (folder / file).open("rb") as written:
+                if sum(1 for _ in written) != ROWS + file.endswith(".csv"):
+                    raise RuntimeError("the export is incomplete")

@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from contextvars import copy_context
 from difflib import get_close_matches
@@ -214,6 +214,8 @@ class Import:
                         writing.result()
                     self._on_progress(filling.seen, total)
                     writing = writer.submit(copy_context().run, write, chunk)
+                    # Let it send that first, or it would wait for the interpreter lock.
+                    wait([writing], timeout=0.003)
                 if writing:
                     writing.result()
             except InvalidRequest:

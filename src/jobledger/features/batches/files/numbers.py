@@ -24,7 +24,10 @@ _WRITTEN = {
     for mark, other in (".,", ",.")
 }
 _ALL_WHOLE = re.compile(r"(?:-?(?:0|[1-9]\d{0,17})\n)*+", re.A).fullmatch
-_ALL_PLAIN = re.compile(r"(?:-?(?:0|[1-9]\d{0,17})(?:\.\d+)?\n)*+", re.A).fullmatch
+_ALL_PLAIN = {
+    mark: re.compile(rf"(?:-?(?:0|[1-9]\d{{0,17}})(?:[{mark}]\d+)?\n)*+", re.A).fullmatch
+    for mark in ".,"
+}
 
 
 class Numbers:
@@ -36,14 +39,16 @@ class Numbers:
         self._expects_point = separator != ";"
 
     def read_plain(self, cells: list[str]) -> list[Any] | None:
-        """All at once, if they are as a program would write them."""
+        """All at once, if they have nothing but digits, a minus and a decimal mark."""
         text = "\n".join(cells) + "\n"
         if text.count("\n") != len(cells):
             return None
         if _ALL_WHOLE(text) and self._kind != "decimal":
             return list(map(float if self._kind == "number" else int, cells))
-        is_clear = "." not in text or self._convention.shown == {"."}
-        if self._kind in ("number", "decimal") and is_clear and _ALL_PLAIN(text):
+        mark = "," if "," in text else "."
+        is_clear = mark not in text or self._convention.shown == {mark}
+        if self._kind in ("number", "decimal") and is_clear and _ALL_PLAIN[mark](text):
+            cells = text[:-1].replace(",", ".").split("\n")
             return list(map(float, cells)) if self._kind == "number" else cells
         return None
 
