@@ -10,8 +10,8 @@ from jobledger.admin.filters import JobFilters, Wanted, check_filters
 from jobledger.admin.rows import JobSummary
 from jobledger.admin.search import Search
 from jobledger.checks import MAX_ID, check_count, check_id, check_name
-from jobledger.db.operation import Query
-from jobledger.errors import JobNotFound
+from jobledger.db.operation import Query, call
+from jobledger.errors import AccessDenied, JobNotFound
 from jobledger.features.batches import exporting
 from jobledger.features.batches.batch import BatchSnapshot
 from jobledger.features.batches.exporting import File, Format, OnProgress
@@ -83,6 +83,8 @@ class Batches(Search):
     ) -> int:
         """Write the jobs that match, oldest first, as `Batch.export` does. Returns how many."""
         wanted = check_filters(filters)
+        if not self._execute(call("_shows_payloads"))[0][0]:
+            raise AccessDenied("an export has arguments and results, so it takes the access repair")
         batches = wanted.given.get("batch_id", ())
         if len(batches) == len(wanted.given) == 1 and wanted.below == MAX_ID:
             # This way also tells if members have been pruned.

@@ -43,12 +43,15 @@ class _View:
         self._admin, self._name = ledger.admin, name
         self.causes: list[jobledger.admin.BatchCause] = []
         self._waits_on: str | None = None
+        # A role that only follows sees the counts alone.
+        self._may_look_closer = not {"read", "repair"}.isdisjoint(self._admin.access())
         self._look_closer_at = 0.0
         self.refresh()
 
     def refresh(self) -> None:
         self.progress = progress = self._admin.batch_progress(self._name)
-        if progress.outcome == "pending" and monotonic() < self._look_closer_at:
+        is_early = progress.outcome == "pending" and monotonic() < self._look_closer_at
+        if is_early or not self._may_look_closer:
             return
         began, self._waits_on = monotonic(), None
         self.causes = self._admin.batch_causes(progress.batch.id)

@@ -10,6 +10,7 @@ import pytest
 
 from jobledger import Fail
 from jobledger.testing import advance
+from tests.commands import invoke
 
 
 @pytest.fixture
@@ -75,3 +76,16 @@ def test_an_interrupt_harms_nothing(ledger, where, check):
         process.send_signal(signal.SIGINT)
         assert "The batch goes on" in process.stderr.read()
     assert (process.returncode, ledger.batch("b").snapshot().pending) == (130, 1)
+
+
+def test_each_access_does_its_part(ledger, role, check, drain):
+    def run(url, words, **options):
+        return invoke([*words.split(), "--url", url, "--schema", ledger.schema], **options)
+
+    url = role("submit")
+    assert run(url, "submit check --from - --batch b", input='{"n": -1}').exit_code == 0
+    drain()
+    assert "takes the access repair" in run(url, "export").stderr
+    role("follow")
+    assert "1 failed" in run(url, "batch b").stdout
+    assert '"n": -1' in run(url, "export --batch b").stdout

@@ -6,6 +6,7 @@ from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field
+from pydantic.dataclasses import dataclass as pydantic_dataclass
 
 from jobledger import InvalidRequest, Ledger
 
@@ -33,6 +34,13 @@ class PlainAfter:
     id: int
     note: str = "none"
     tags: list[str] = field(default_factory=list)
+
+
+@pydantic_dataclass
+class CheckedAfter:
+    id: int
+    note: str = Field("none")
+    tags: list[str] = Field(default_factory=list)
 
 
 class Cat(BaseModel):
@@ -67,8 +75,14 @@ def deploy(ledger, postgres_url, tune):
         app.close()
 
 
-@pytest.mark.parametrize("shape", ["nested", "bulk", "by name"])
-@pytest.mark.parametrize("rows", [(Before, After), (PlainBefore, PlainAfter)])
+@pytest.mark.parametrize(
+    ("shape", "rows"),
+    [
+        *((shape, (Before, After)) for shape in ("nested", "bulk", "by name")),
+        ("nested", (PlainBefore, PlainAfter)),
+        ("bulk", (PlainBefore, CheckedAfter)),
+    ],
+)
 def test_new_options_and_optional_fields_double_nothing(deploy, shape, rows):
     batch, request = deploy(rows[0], shape)
     assert batch.add(map(request, range(30))) == 30

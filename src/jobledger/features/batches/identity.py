@@ -7,7 +7,8 @@ from functools import cache
 from hashlib import blake2b
 from typing import Any, Literal, TypeAlias, get_args, get_origin
 
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
+from pydantic.fields import FieldInfo
 from pydantic_core import from_json
 
 from jobledger.engine.submit.requests import Request
@@ -54,14 +55,15 @@ def identify(requests: Iterable[Request[Any]]) -> list[bytes]:
 
 def without_defaults(registry: Registry, request: Request[Any]) -> Request[Any]:
     """For a batch of 0.1.0, which did not record what was given: every default is left out."""
+    plain: Request[Any] = Request(request.options, request.arguments)
     if (spec := registry.tasks.get(from_json(request.options)["task"])) is None:
-        return Request(request.options, request.arguments)
+        return plain
     codec = spec.signature.arguments
     try:
         value = codec.decode(request.arguments)
+        marked = DefaultedRequest(request.options, codec.encode(value, ordered=True))
     except InvalidRequest:  # It does not fit the task, and so has none of its defaults.
-        return Request(request.options, request.arguments)
-    marked = DefaultedRequest(request.options, codec.encode(value, ordered=True))
+        return plain
     marked.defaults = _find_defaults(value, even_if_given=True)
     return marked
 
@@ -87,6 +89,8 @@ def _remove(data: Any, defaults: Defaults) -> None:
 
 
 def _find_defaults(value: Any, even_if_given: bool = False) -> Defaults:
+    if isinstance(value, RootModel):
+        return _find_defaults(value.root, even_if_given)
     found: Defaults = {}
     parts: list[tuple[str | int, Any]] = []
     if isinstance(value, dict):
@@ -130,16 +134,17 @@ def _is_tag(field: Any) -> bool:
 
 
 def _is_default(record: Any, name: str, item: Any, field: Any, even_if_given: bool) -> bool:
-    is_model = isinstance(record, BaseModel)
-    if is_model and not even_if_given and name in record.model_fields_set:
+    # A dataclass does not say what it was given.
+    is_known = isinstance(record, BaseModel) and not even_if_given
+    if is_known and name in record.model_fields_set:
         return False
-    # A dataclass does not say what it was given, and a container may have been filled since.
-    if isinstance(item, list | dict | set | tuple) or _fields_of(type(item)):  # type: ignore[arg-type]
-        if not is_model:
-            make = field.default_factory
-            return bool(item == (field.default if make is dataclasses.MISSING else make()))
-        default = field.get_default(call_default_factory=True, validated_data=record.__dict__)
-        return bool(item == default)
-    if is_model and not even_if_given:
-        return True
-    return bool(item == field.default) or not (is_model or field.init)
+    if isinstance(field.default, FieldInfo):  # In one of pydantic's dataclasses.
+        field = field.default
+    if not (isinstance(item, list | dict | set | tuple) or _fields_of(type(item))):  # type: ignore[arg-type]
+        return is_known or bool(item == field.default) or getattr(field, "init", None) is False
+    # A container may have been filled since.
+    if isinstance(field, FieldInfo):
+        others = getattr(record, "__dict__", {})
+        return bool(item == field.get_default(call_default_factory=True, validated_data=others))
+    make = field.default_factory
+    return bool(item == (field.default if make is dataclasses.MISSING else make()))

@@ -54,6 +54,8 @@ class Table:
         self.separator = layout.separator if layout else ","
         self.header_line, self._above = (layout.first_line, layout.last_line) if layout else (0, 0)
         self.is_export = is_export(self.names)
+        if self.is_export and not is_checked:
+            note("This export's numbers, lists and nulls are read as text; --app converts them.")
         above = "".join(sample[: max(self.header_line - 1, 0)])
         if above.strip(f"{self.separator} \r\n"):
             note(f"The header is on line {self.header_line}; what is above it was skipped.")
