@@ -53,8 +53,9 @@ def test_what_cannot_be_a_task(function):
 
 TYPED = """\
 from dataclasses import dataclass
-from typing import assert_type
-from jobledger import Job, Ledger
+from datetime import datetime, timedelta
+from typing import Any, assert_type
+from jobledger import Job, JobCancelled, JobFailed, Ledger, current_run
 
 ledger = Ledger()
 
@@ -101,6 +102,45 @@ async def main() -> None:
     plain.using(key="k").request()  # wrong
     await awaited.asubmit(1, extra=2)  # wrong
     plain.using(dealy=1)  # wrong
+
+def waits() -> None:
+    run = current_run()
+    assert_type(run.call("a", plain.request(1)), str)
+    assert_type(run.call("a", awaited.using(key="k").request(1)), float)
+    assert_type(run.gather("a", (plain.request(n) for n in range(3))), list[str])
+    assert_type(run.gather("a", [label.request(Row(1))]), list[str])
+    ends = run.gather("a", [plain.request(1)], return_exceptions=True)
+    assert_type(ends, list[str | JobFailed | JobCancelled])
+    assert_type(run.receive("a", "b", timeout=timedelta(days=3), returns=Row), Row)
+    assert_type(run.receive("a", timeout=datetime.max, returns=list[Row]), list[Row])
+    assert_type(run.receive("a", timeout=None), Any)
+    either: Row | None = run.receive("a", returns=Row | None)
+    run.sleep("a", 1.5)
+    job = plain.find(event_id="e")
+    assert_type(job, Job[str])
+    assert_type(job.send("a", Row(1), event_id="e"), str)
+    assert_type(plain.using(depends_on=[job, awaited.submit(1), 7]).submit(1), Job[str])
+    assert_type(next(job.stream()).step, str | None)
+    run.call("a", plain)  # wrong
+    run.call("a", plain.submit(1))  # wrong
+    run.gather("a", plain.request(1))  # wrong
+    run.sleep("a", "1 day")  # wrong
+    run.receive("a", timeout="1 day")  # wrong
+    plain.find(event_id=7)  # wrong
+    job.send(Row(1))  # wrong
+    plain.using(depends_on=job)  # wrong
+    plain.using(depends_on=[plain.request(1)])  # wrong
+
+async def awaits() -> None:
+    run = current_run()
+    assert_type(await run.acall("a", awaited.request(1)), float)
+    assert_type(await run.agather("a", [plain.request(1)]), list[str])
+    ends = await run.agather("a", [plain.request(1)], return_exceptions=True)
+    assert_type(ends, list[str | JobFailed | JobCancelled])
+    assert_type(await run.areceive("a", returns=Row), Row)
+    assert_type(await (await awaited.afind(event_id="e")).asend("a"), str)
+    await run.asleep("a", timedelta(days=1))
+    run.asleep("a", 1)  # wrong
 """
 
 

@@ -30,6 +30,7 @@ GET /api/schemas/verdict.json                               anyone
 POST /api/jobs                                              submit
 GET /api/jobs/{job_id}                                      submit read repair !
 POST /api/jobs/{job_id}/cancel                              submit repair
+POST /api/jobs/{job_id}/signals                             signal
 GET /api/jobs/{job_id}/stream                               submit repair !
 POST /api/incarnations                                      agent
 DELETE /api/incarnations/{incarnation}                      agent

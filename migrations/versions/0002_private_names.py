@@ -257,6 +257,7 @@ def _changes() -> list[str]:
         create unique index _signal_by_event on _signal (job_id, event_id)
             where event_id is not null;
 
+        alter table _chunk add step_name text, add step_repeat integer;
         alter table _batch add logged bigint not null default 0,
             add indexed bigint not null default 0, add may_grow boolean not null default false,
             add is_old boolean not null default false, add lacks_log boolean not null default false,

@@ -86,12 +86,13 @@ class RunJob(NamedTuple):
 class Run(Waits):
     """What `current_run()` returns."""
 
-    __slots__ = ("_jobs",)
+    __slots__ = ("_jobs", "_open_steps")
 
     def __init__(self, execution: Execution) -> None:
         self._execution, self._job = execution, execution.only_claim
         self._jobs: tuple[RunJob, ...] | None = None
         self._steps = Checkpoints(execution)
+        self._open_steps: list[Step] = []
 
     def __repr__(self) -> str:
         if self._execution.is_bulk:
@@ -200,8 +201,11 @@ class Run(Waits):
         self._job("step")
         if self._execution.spec.is_async or inspect.iscoroutinefunction(function):
             raise Fail("step() blocks and cannot await; in an async def handler use astep()")
-        result: T = Step(self._execution, name, function, self._steps).call(args, kwargs)
-        return result
+        self._open_steps.append(step := Step(self._execution, name, function, self._steps))
+        try:
+            return cast(T, step.call(args, kwargs))
+        finally:
+            self._open_steps.remove(step)
 
     @overload
     async def astep(
@@ -215,16 +219,21 @@ class Run(Waits):
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         self._job("step")
-        return await Step(self._execution, name, function, self._steps).acall(args, kwargs)
+        self._open_steps.append(step := Step(self._execution, name, function, self._steps))
+        try:
+            return await step.acall(args, kwargs)
+        finally:
+            self._open_steps.remove(step)
 
     def emit(self, chunk: Any) -> None:
         """Add a JSON value to the job's stream. It is visible at once, whatever the run's end."""
         self._job("emit")
-        self._execution.record(streams.chunk_record(self._execution, chunk))
+        self._execution.record(streams.chunk_record(self._execution, self._open_steps, chunk))
 
     async def aemit(self, chunk: Any) -> None:
         self._job("emit")
-        await self._execution.arecord(streams.chunk_record(self._execution, chunk))
+        record = streams.chunk_record(self._execution, self._open_steps, chunk)
+        await self._execution.arecord(record)
 
     def progress(self, done: int, total: int | None = None) -> None:
         """Say how far the job has come."""

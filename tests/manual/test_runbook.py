@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from jobledger import Fail
+from jobledger import Fail, current_run
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -15,6 +15,12 @@ def test_each_query_finds_something_and_each_repair_works(ledger, sql, drain, st
     async def charge():
         raise Fail("declined")
 
+    @ledger.task
+    def circular():
+        run = current_run()
+        run.call("child", circular.using(depends_on=[run.job_id]).request())
+
+    circular.submit()
     failed = charge.using(key="account:7", event_id="order:42").submit()
     drain()
     mistake = ledger.ref("newsletter").submit(customer=7)
@@ -28,6 +34,7 @@ def test_each_query_finds_something_and_each_repair_works(ledger, sql, drain, st
     assert (failed.snapshot().state, mistake.snapshot().state) == ("pending", "cancelled")
     assert [row.action for row in sql("select action from audit order by id")] == [
         "release_key",
+        "cancel",
         "pause",
         "retry",
         "resume",

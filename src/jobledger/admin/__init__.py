@@ -35,5 +35,10 @@ from jobledger.admin.rows import SubscriptionRow as SubscriptionRow
 from jobledger.admin.rows import TaskRow as TaskRow
 from jobledger.admin.rows import TaskStatsRow as TaskStatsRow
 from jobledger.admin.rows import TotalRow as TotalRow
+from jobledger.admin.workflows import Branch as Branch
+from jobledger.admin.workflows import SignalRow as SignalRow
+from jobledger.admin.workflows import Tree as Tree
+from jobledger.admin.workflows import TreeRow as TreeRow
+from jobledger.admin.workflows import WaitRow as WaitRow
 from jobledger.features.batches.importing import Imported as Imported
 from jobledger.features.schedules.reading import SchedulePage as SchedulePage

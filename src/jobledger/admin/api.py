@@ -18,6 +18,7 @@ from jobledger.admin.repairs import Repairs
 from jobledger.admin.retention import Retention
 from jobledger.admin.schedules import ScheduleQueries
 from jobledger.admin.statistics import Statistics
+from jobledger.admin.workflows import Workflows
 from jobledger.checks import check_audit, check_incarnation, check_name, check_time
 from jobledger.db.embedded import connect_url
 from jobledger.db.operation import Query, rows_of
@@ -27,7 +28,9 @@ from jobledger.features.batches.batch import Batch
 from jobledger.features.batches.importing import Imported
 
 
-class Admin(Access, Batches, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doctor):
+class Admin(
+    Access, Workflows, Batches, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doctor
+):
     """Everything that the command line and the dashboard do. Provisional. Each method blocks."""
 
     def recovery(

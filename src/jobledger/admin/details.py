@@ -53,7 +53,7 @@ class Details(Search):
 
     def runs(self, job_id: int, skip: int = 0, limit: int = 50) -> list[rows.RunRow]:
         """A job's runs, newest first."""
-        return self._read(rows.RunRow, _RUNS, *_check_page(job_id, skip, limit))
+        return self._read(rows.RunRow, _RUNS, *check_page(job_id, skip, limit))
 
     def steps(self, job_id: int, skip: int = 0, limit: int = 50) -> list[rows.StepRow]:
         """A job's recorded steps, newest first."""
@@ -66,7 +66,7 @@ class Details(Search):
         return self._read(rows.DiagnosticRow, *_rows_in("diagnostics", order, job_id, skip, limit))
 
 
-def _check_page(job_id: int, skip: int, limit: int) -> tuple[int, int, int]:
+def check_page(job_id: int, skip: int, limit: int) -> tuple[int, int, int]:
     return check_id("a job ID", job_id), check_count("skip", skip, 0), check_count("limit", limit)
 
 
@@ -76,4 +76,4 @@ def _rows_in(
     select = (
         f"select * from {{schema}}.{view} where job_id = %s order by {order} offset %s limit %s"
     )
-    return select, *_check_page(job_id, skip, limit)
+    return select, *check_page(job_id, skip, limit)

@@ -20,6 +20,7 @@ from jobledger.cli import (
     serve,
     status,
     tokens,
+    workflows,
 )
 from jobledger.cli.output import escape
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
@@ -35,6 +36,7 @@ COMMANDS = [
     *(batches.batch, files.export),
     schedules.schedules,
     tokens.token,
+    *(workflows.send, workflows.tree),
 ]
 EXIT_CODES = {InvalidRequest: 2, DatabaseUnavailable: 3}
 

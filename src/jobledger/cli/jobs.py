@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 import jobledger
-from jobledger.cli import output
+from jobledger.cli import output, workflows
 from jobledger.cli.options import JOB_ID, filter_options, limit_option, pass_ledger
 
 PAGE = 5000
@@ -110,8 +110,9 @@ def show(ledger: "jobledger.Ledger", as_json: bool, job_id: int, limit: int) -> 
     )
     if cut := [f"{n:,} {name}" for name, n in detail.counts.items() if n > limit]:
         click.echo(f"It has {' and '.join(cut)}; raise --limit for the earlier ones.", err=True)
+    parts = workflows.read_parts(admin, job_id, limit)
     if as_json:
-        output.print_json(detail)
+        output.print_json(detail._asdict() | parts)
         return
     for name, value in detail.job._asdict().items():
         if value is not None and name != "error":
@@ -125,7 +126,8 @@ def show(ledger: "jobledger.Ledger", as_json: bool, job_id: int, limit: int) -> 
         if rows := getattr(detail, name):
             output.print_heading(name.capitalize())
             output.print_table((row._asdict() for row in rows), columns)
-    if detail.children:
+    workflows.print_parts(admin, parts)
+    if detail.children[workflows.TREE_JOBS :]:
         output.print_heading(f"Newest children (all: jobledger jobs --parent {job_id})")
         _print_jobs(detail.children)
     errors = {f"Error of generation {run.generation}": run.error for run in detail.runs}

@@ -57,7 +57,7 @@ class Database:
         self.pooled = False
         # The test tools' seam: it runs whatever would have run on the pool.
         self.override: Executor | None = None
-        # Whether the caller is a handler, as a truth value. Handlers cannot take the whole pool.
+        # The caller's handler, if it is in one. Handlers cannot take the whole pool.
         self.in_handler: Callable[[], object] = lambda: None
         self._address: Address | None = None
         self._idle: IdleConnections[LedgerConnection] = IdleConnections()

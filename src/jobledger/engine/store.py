@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -74,6 +74,8 @@ class RunningHandler(Protocol):
     @property
     def write_lock(self) -> "threading.RLock": ...
     def transaction(self, is_async: bool) -> HandlerTransaction: ...
+    def blocked(self) -> AbstractContextManager[None]:
+        """Encloses a wait for a result, a batch or a stream, which keeps the handler's worker."""
 
 
 class Host(Protocol):

@@ -185,6 +185,10 @@ class Claimer:
         self._checked_at = monotonic()
         return oldest
 
+    def has_ready_jobs(self, pool: Pool) -> bool:
+        """By the last survey."""
+        return any(self._pool_for(task, needs) is pool for task, _, needs, *_ in self._survey_lanes)
+
     def _pool_for(self, task: str, needs: int) -> Pool:
         return self._dispatcher.pool_for(self._tasks[task], needs)
 

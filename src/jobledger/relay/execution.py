@@ -2,13 +2,15 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from math import inf
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
+from jobledger.clock import monotonic
 from jobledger.core.outcomes import StopCause
 from jobledger.db.operation import Operation
 from jobledger.engine.claim.claims import Claim
@@ -32,8 +34,9 @@ class Scope:
 
     # The scopes that it is inside.
     outer: tuple["Scope", ...] = ()
-    # For a step.
+    # For a step; and what its chunks say of it, once it has emitted one.
     name: str | None = None
+    origin: str | None = None
     opened: "SessionTransaction | None" = None
     closed = False
     # How each claim's run ended, for an execution.
@@ -73,6 +76,9 @@ class Execution(Scope):
     handle: Any = None
     # Is told once the ends are fixed, if some middleware has yet to finish.
     on_ended: Callable[["Execution"], None] | None = None
+    # When it was last in a wait that keeps its worker; infinite while it is.
+    blocked_until = 0.0
+    on_blocked: Callable[["Execution"], None] | None = None
     span: RunSpan | None = None
     # While its middleware can use the blocking session of an async handler.
     is_bridged = False
@@ -177,6 +183,22 @@ class Execution(Scope):
         """Threads that have a copy of the handler's context take turns on its session."""
         lock: threading.RLock = vars(self).setdefault("_write_lock", threading.RLock())
         return lock
+
+    @contextmanager
+    def blocked(self) -> Iterator[None]:
+        waits: list[None] = vars(self).setdefault("_waits", [])
+        waits.append(None)
+        self.note_blocked(True)
+        try:
+            yield
+        finally:
+            waits.pop()
+            self.note_blocked(bool(waits))
+
+    def note_blocked(self, is_blocked: bool) -> None:
+        self.blocked_until = inf if is_blocked else monotonic()
+        if self.on_blocked:
+            self.on_blocked(self)
 
     def replaced_error(self) -> RunReplaced:
         return RunReplaced(

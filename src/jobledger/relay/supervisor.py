@@ -16,6 +16,7 @@ from jobledger.engine.leases.recovery import recover_orphans
 from jobledger.engine.settle.writing import WriteResult
 from jobledger.engine.store import BackgroundWork, Step, Store
 from jobledger.errors import DatabaseUnavailable, LedgerError
+from jobledger.relay.blocked_workers import BlockedWorkers
 from jobledger.relay.claimer import Claimer
 from jobledger.relay.connections import RelayConnections
 from jobledger.relay.dispatcher import Dispatcher
@@ -146,10 +147,9 @@ class Supervisor:
             self._start(writer, self._group_commit.turn)
         self._start(self._monitoring, monitor.check_runs)
         self._start(Service("handler loop"), self._handler_loop.check)
-        self._start(
-            Service("stall detector"),
-            StallDetector([claimer.oldest_items, settler.oldest_items]).check,
-        )
+        stages = claimer, settler, BlockedWorkers(dispatcher, claimer)
+        stalls = StallDetector([each.oldest_items for each in stages])
+        self._start(Service("stall detector"), stalls.check)
         listening = lease.database.async_connection(timeout=tuning.statement_timeout)
         self._start(listener := Service("listener"), partial(listening.listen, claimer.look_now))
         self._listener = self.services[listener]

@@ -4,18 +4,23 @@ import asyncio
 import inspect
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Sequence
-from contextvars import Token
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar, Token
+from copy import copy
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Self
 
 from jobledger.core.owner import Reason, RunId, UserRequested
+from jobledger.core.waits import RunFacts, refusal_of
 from jobledger.engine.store import running
 from jobledger.engine.submit.requests import Request, check_request
-from jobledger.errors import Fail, LedgerError, Suspended, WaitTimeout
+from jobledger.errors import Fail, InvalidRequest, LedgerError, Suspended, WaitTimeout
 from jobledger.run import RunJob, derive_key
 from jobledger.values import Limits, cached_codec
+
+_inner_step: ContextVar[str | None] = ContextVar("jobledger_stand_in_step", default=None)
 
 
 def _raised_if_error(answer: Any) -> Any:
@@ -59,15 +64,20 @@ class StandInRun:
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False)
     write_lock: "threading.RLock" = field(default_factory=threading.RLock, init=False, repr=False)
     _finished_steps: set[str] = field(default_factory=set, init=False, repr=False)
+    # For each outermost step that has begun and has no result.
+    _has_raised: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
     _token: Token[Any] = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        # `receive` takes from the lists, which a test may share with others.
+        self.signals = {name: copy(values) for name, values in self.signals.items()}
         self.jobs = self.jobs or (
             RunJob(self.job_id, self.idempotency_key, self.key, self.attempt),
         )
 
     def __enter__(self) -> Self:
         self._finished_steps.clear()
+        self._has_raised.clear()
         self.handle = self
         self._token = running.set(self)
         return self
@@ -87,28 +97,49 @@ class StandInRun:
         return derive_key(self.idempotency_key, name)
 
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_new(name):
-            self.steps[name] = function(*args, **kwargs)
-        self._finished_steps.add(name)
+        with self._in_step(name):
+            if name not in self.steps:
+                self.steps[name] = function(*args, **kwargs)
         return self.steps[name]
 
     async def astep(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if self._is_new(name):
-            value = function(*args, **kwargs)
-            self.steps[name] = await value if inspect.isawaitable(value) else value
-        self._finished_steps.add(name)
+        with self._in_step(name):
+            if name not in self.steps:
+                value = function(*args, **kwargs)
+                self.steps[name] = await value if inspect.isawaitable(value) else value
         return self.steps[name]
 
-    def _is_new(self, name: str) -> bool:
+    @contextmanager
+    def _in_step(self, name: str) -> Iterator[None]:
         if name in self._finished_steps:
             raise Fail(f"step {name!r} comes twice in this run; give each call its own name")
-        return name not in self.steps
+        if _inner_step.get() is None:
+            self._has_raised[name] = False
+        token = _inner_step.set(name)
+        try:
+            yield
+        except BaseException:
+            if name in self._has_raised:
+                self._has_raised[name] = True
+            raise
+        finally:
+            _inner_step.reset(token)
+        self._has_raised.pop(name, None)
+        self._finished_steps.add(name)
+
+    def _wait(self, name: str, answer: Callable[[], Any]) -> Any:
+        """It is refused where a relay would refuse it, except after a write."""
+        beside = next((each for each, raised in self._has_raised.items() if not raised), None)
+        facts = RunFacts(_inner_step.get(), beside, next(iter(self._has_raised), None))
+        if refusal := refusal_of(name, facts):
+            raise Fail(refusal)
+        return self.step(name, answer)
 
     def sleep(self, name: str, until: Any, /) -> None:
+        self._wait(name, lambda: None)
         self.slept[name] = until
-        self.step(name, lambda: None)
 
     async def asleep(self, name: str, until: Any, /) -> None:
         self.sleep(name, until)
@@ -116,19 +147,26 @@ class StandInRun:
     def receive(
         self, name: str, signal: str | None = None, *, timeout: Any = None, returns: Any = Any
     ) -> Any:
+        signal = name if signal is None else signal
+
         def take() -> Any:
-            if values := self.signals.get(signal or name):
+            values = self.signals.get(signal, [])
+            if not isinstance(values, list):
+                raise InvalidRequest(f"signals[{signal!r}] must be a list of the values sent")
+            if values:
                 return values.pop(0)
             if timeout is None:
-                raise Suspended(f"the job waits at {name!r}; pass StandInRun(signals=...)")
-            return WaitTimeout(f"the signal {signal or name!r} did not come in time")
+                raise Suspended(f"the job waits at {name!r}; pass signals={{{signal!r}: [...]}}")
+            return WaitTimeout(f"the signal {signal!r} did not come in time")
 
-        value = _raised_if_error(self.step(name, take))
+        value = _raised_if_error(self._wait(name, take))
         codec = cached_codec("the value of a signal", returns, Limits())
         return codec.decode(cached_codec("the value", Any, Limits()).encode(value))
 
-    async def areceive(self, name: str, signal: str | None = None, **options: Any) -> Any:
-        return self.receive(name, signal, **options)
+    async def areceive(
+        self, name: str, signal: str | None = None, *, timeout: Any = None, returns: Any = Any
+    ) -> Any:
+        return self.receive(name, signal, timeout=timeout, returns=returns)
 
     def call(self, name: str, request: Request[Any], /) -> Any:
         return _raised_if_error(self._answer_for(name, [request]))
@@ -139,19 +177,27 @@ class StandInRun:
     def gather(
         self, name: str, requests: Iterable[Request[Any]], /, *, return_exceptions: bool = False
     ) -> list[Any]:
-        ends = self._answer_for(name, requests)
+        ends, count = self._answer_for(name, requests), len(self.children[name])
+        if not isinstance(ends, list) or len(ends) != count:
+            raise InvalidRequest(
+                f"steps[{name!r}] must list an answer for each of {count} children"
+            )
         return list(ends if return_exceptions else map(_raised_if_error, ends))
 
     async def agather(
-        self, name: str, requests: Iterable[Request[Any]], /, **options: Any
+        self, name: str, requests: Iterable[Request[Any]], /, *, return_exceptions: bool = False
     ) -> list[Any]:
-        return self.gather(name, requests, **options)
+        return self.gather(name, requests, return_exceptions=return_exceptions)
 
     def _answer_for(self, name: str, requests: Iterable[Request[Any]]) -> Any:
         self.children[name] = list(map(check_request, requests))
-        if self.children[name] and name not in self.steps:
-            raise Suspended(f"the job waits at {name!r}; pass StandInRun(steps={{{name!r}: ...}})")
-        return self.step(name, list)
+
+        def lack_answer() -> list[Any]:
+            if self.children[name]:
+                raise Suspended(f"the job waits at {name!r}; pass steps={{{name!r}: ...}}")
+            return []
+
+        return self._wait(name, lack_answer)
 
     def emit(self, chunk: Any) -> None:
         self.emitted.append(chunk)
@@ -172,6 +218,9 @@ class StandInRun:
 
     def log_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("job_id", "task", "attempt", "context")}
+
+    def blocked(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def loop_from_thread(self) -> None:
         return None

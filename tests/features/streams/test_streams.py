@@ -52,7 +52,7 @@ def test_a_rerun_has_a_higher_generation(ledger):
         async with ledger.relay():
             return [tuple(chunk) async for chunk in job.astream()]
 
-    assert asyncio.run(read()) == [(1, 1, 1), (2, 2, 2)]
+    assert asyncio.run(read()) == [(1, 1, 1, None, 0), (2, 2, 2, None, 0)]
 
 
 def test_a_live_reader_misses_nothing_of_racing_emits(ledger):

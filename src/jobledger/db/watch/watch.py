@@ -4,7 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
@@ -31,6 +31,18 @@ class Watch:
 
     def wait(self, wait: Wait[T], timeout: Duration | None) -> T:
         """What the wait's judge returns. A timeout is raised only after a look at its end."""
+        with self._blocking_handler():
+            return self._wait(wait, timeout)
+
+    async def await_(self, wait: Wait[T], timeout: Duration | None) -> T:
+        with self._blocking_handler():
+            return await self._await(wait, timeout)
+
+    def _blocking_handler(self) -> AbstractContextManager[None]:
+        handler: Any = self._database.in_handler()
+        return handler.blocked() if handler else nullcontext()
+
+    def _wait(self, wait: Wait[T], timeout: Duration | None) -> T:
         deadline = _Deadline(timeout)
         waiter = Waiter(wait, deadline.left == 0)
         if self._takes_own_look():
@@ -49,7 +61,7 @@ class Watch:
             self._database.run(_look(waiter))
         return waiter.outcome()
 
-    async def await_(self, wait: Wait[T], timeout: Duration | None) -> T:
+    async def _await(self, wait: Wait[T], timeout: Duration | None) -> T:
         deadline = _Deadline(timeout)
         waiter = Waiter(wait, deadline.left == 0)
         if self._takes_own_look():

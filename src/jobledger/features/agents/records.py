@@ -7,11 +7,17 @@ from jobledger.features.agents.operations import no_run, replaced
 
 
 def append_chunks(
-    incarnation: str, sequence: int, offset: int | None, chunks: Sequence[str]
+    incarnation: str,
+    sequence: int,
+    offset: int | None,
+    chunks: Sequence[str],
+    step: str | None,
+    repeat: int,
 ) -> Operation[tuple[int, bool]]:
     """Gives the count of the run's chunks, and whether it is asked to stop."""
+    joined = SEPARATOR.join(chunks)
     for count, stop in (
-        yield call("_append_agent_chunks", incarnation, sequence, offset, SEPARATOR.join(chunks))
+        yield call("_append_agent_chunks", incarnation, sequence, offset, joined, step, repeat)
     ):
         if stop is None:
             raise replaced(sequence)

@@ -79,8 +79,9 @@ end $$;
 
 -- Appends the chunks that the run has not sent before: `sent_before` counts those ahead of these.
 -- No row if there is no such run; `stop` is null if it has been replaced.
-create function _append_agent_chunks(agent_id uuid, run_sequence bigint, sent_before bigint, joined text)
-returns table (chunks bigint, stop boolean) language plpgsql @entry set lock_timeout = '2s' as $$
+create function _append_agent_chunks(
+    agent_id uuid, run_sequence bigint, sent_before bigint, joined text, step text, step_repeats integer
+) returns table (chunks bigint, stop boolean) language plpgsql @entry set lock_timeout = '2s' as $$
 declare
     job bigint := (select job_id from _agent_run where incarnation = agent_id and sequence = run_sequence);
     fresh text[];
@@ -99,7 +100,9 @@ begin
         fresh := (string_to_array(joined, e'\x1e'))[least(coalesce(chunks - sent_before, 0), 1e6) + 1:];
         if fresh = '{}' or (_record_chunks(
             agent_id, array_fill(job, array[cardinality(fresh)]), array_fill(run_sequence, array[cardinality(fresh)]),
-            true, array_to_string(fresh, e'\x1e'))).missed = '{}'
+            true, array_to_string(fresh, e'\x1e'), array_to_string(array_fill(
+                case when step is not null then json_build_array(step, step_repeats) end, array[cardinality(fresh)]), e'\x1e')
+        )).missed = '{}'
         then
             update _agent_run r set chunks = r.chunks + cardinality(fresh)
             where incarnation = agent_id and sequence = run_sequence returning r.chunks into chunks;

@@ -12,11 +12,14 @@ from jobledger.engine.results.results import AwaitedJob
 
 
 class Chunk(NamedTuple):
-    """One emitted value. A higher `generation` means that a later run has started over."""
+    """One emitted value. Its step has started over if `(generation, repeat)` has risen since the
+    last chunk of that `step`, which is None outside steps."""
 
     cursor: int
     generation: int
     value: Any
+    step: str | None = None
+    repeat: int = 0
 
 
 def _find_changes(questions: Sequence[tuple[int, str, int]]) -> Query:

@@ -1,6 +1,6 @@
 -- Answers for those who read streams, in the form that db/watch/waits.py describes.
 
--- The facts are [state, accepted], and the payload is the next page of [position, generation, value],
+-- The facts are [state, accepted], and the payload is the next page, as the fields of `Chunk`,
 -- or null. Both are from one snapshot, so a settled job with no page has been read to its end.
 create function _read_page(job bigint, submitter xid8, after bigint, out facts text, out payload text)
 language plpgsql stable as $$
@@ -8,9 +8,11 @@ declare
     seen record := _find_job(job, submitter);
 begin
     facts := json_build_array(seen.state, seen.accepted);
-    select json_agg(json_build_array(position, generation, value) order by position) into payload
+    select json_agg(json_build_array(position, generation, value, step_name, coalesce(step_repeat, 0)) order by position)
+    into payload
     from (
-        select position, generation, value, sum(size) over (order by position) - size as bytes_before
+        select position, generation, value, step_name, step_repeat,
+            sum(size) over (order by position) - size as bytes_before
         from _chunk where job_id = job and position > after
         order by position limit 1000) page
     where bytes_before < 4 * 1024 * 1024;

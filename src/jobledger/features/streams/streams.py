@@ -1,10 +1,17 @@
 """A job's stream: what its runs emit, and how far they have come."""
 
+import threading
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import count
 from typing import Any, NamedTuple
+
+from pydantic_core import to_json
 
 from jobledger.checks import MAX_ID, check_count
 from jobledger.engine.record.records import Record
-from jobledger.relay.execution import Execution
+from jobledger.engine.store import running
+from jobledger.relay.execution import Execution, Scope, inner_scope
 
 
 class Progress(NamedTuple):
@@ -15,9 +22,21 @@ class Progress(NamedTuple):
     generation: int
 
 
-def chunk_record(execution: Execution, chunk: Any) -> Record:
+def chunk_record(execution: Execution, open_steps: Sequence[Scope], chunk: Any) -> Record:
     encoded = execution.context.store.registry.any_json.encode(chunk)
-    return execution.new_record("_record_chunks", (encoded,), is_repeatable=False)
+    # A thread without the handler's context, such as a library's callback, works for the last step.
+    steps = [inner_scope.get()] if running.get() is execution else open_steps[-1:]
+    origin = _origin_of(execution, step) if steps and (step := steps[0]) else ""
+    return execution.new_record("_record_chunks", (encoded, origin), is_repeatable=False)
+
+
+def _origin_of(execution: Execution, step: Scope) -> str:
+    """Each call of a step is numbered at its first chunk."""
+    if step.origin is None:
+        with vars(execution).setdefault("_origin_lock", threading.Lock()):
+            repeats = vars(execution).setdefault("_repeats", defaultdict(count))[step.name]
+            step.origin = step.origin or to_json([step.name, next(repeats)]).decode()
+    return step.origin
 
 
 def progress_record(execution: Execution, done: int, total: int | None) -> Record:

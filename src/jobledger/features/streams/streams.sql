@@ -1,7 +1,8 @@
--- A record for each chunk. Within the statement, those of one job keep their order.
+-- A record for each chunk. Within the statement, those of one job keep their order. An origin is
+-- [step, repeat], or empty outside steps.
 create function _record_chunks(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean, joined text,
-    out missed bigint[], out locked bigint[], out answers text[]
+    origins text, out missed bigint[], out locked bigint[], out answers text[]
 ) language plpgsql @entry as $$
 declare
     fence record := _fence_runs(run_incarnation, job_ids, sequences, wait_for_locks);
@@ -24,10 +25,11 @@ begin
             'the stream of job %s is full: it holds 1,000,000 chunks or 64 MiB over all of its '
             'runs; store large output elsewhere and emit a reference', full_job));
     end if;
-    insert into _chunk (job_id, position, generation, size, value)
+    insert into _chunk (job_id, position, generation, size, value, step_name, step_repeat)
     select id, (select chunks from _stream where job_id = id) + 1 - row_number() over (partition by id order by place desc),
-        generation, octet_length(item), item::json
-    from unnest(job_ids, fence.generations, items) with ordinality as i (id, generation, item, place)
+        generation, octet_length(item), item::json, origin::json ->> 0, (origin::json ->> 1)::integer
+    from unnest(job_ids, fence.generations, items, string_to_array(origins, e'\x1e', ''))
+        with ordinality as i (id, generation, item, origin, place)
     where generation is not null;
 end $$;
 

@@ -15,5 +15,8 @@ create table _chunk (
     generation bigint not null,
     size integer not null,
     value json not null,
+    -- Both are null outside steps. The second rises when one run starts the step over.
+    step_name text,
+    step_repeat integer,
     primary key (job_id, position)
 ) @on(pruned_with_job);

@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import json
 import logging
+import math
 import os
 import signal
 import sys
@@ -120,7 +121,7 @@ class Worker:
             except BaseException as error:
                 self._send(describe_error(error))
                 continue
-            execution.on_ended = self._send_ends
+            execution.on_ended, execution.on_blocked = self._send_ends, self._send_blocked
             registry = execution.context.store.registry
             declared = registry.count()
             self._send(STARTED)
@@ -226,6 +227,13 @@ class Worker:
     def _send_ends(self, execution: Execution) -> None:
         """Early, so that they stand even if a middleware then overruns or ends the process."""
         self._send({"ended": _ending(execution)})
+
+    def _send_blocked(self, execution: Execution) -> None:
+        if not execution.context.is_forked:
+            # A thread may outlive its run, and no note may follow the run's answer.
+            with self._sending:
+                if not execution.closed:
+                    self._send({"is_blocked": execution.blocked_until == math.inf})
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):

@@ -8,7 +8,7 @@ from typing import Any
 from fastapi.routing import APIRoute
 
 from jobledger.db.callers import acting_as
-from jobledger.db.operation import Query, rows_of, run_call
+from jobledger.db.operation import Query, array, rows_of, run_call
 from jobledger.engine.results.results import not_found
 from jobledger.errors import AccessDenied
 from jobledger.features.agents.operations import no_agent, read_agent_tasks
@@ -17,7 +17,8 @@ from jobledger.web.tokens import FULL_ACCESS, Token
 
 MAX_REMEMBERED_AGENTS = 100_000
 _FIELD = "x-access"
-_READ_TASK = "select task from {schema}.jobs where id = %s"
+_READ_TASKS = """select id, task from unnest(%s::bigint[]) as i (wanted),
+    lateral (select id, task from {schema}.jobs where id = wanted offset 0) j"""
 
 
 def takes(*access: str, **more: Any) -> dict[str, Any]:
@@ -77,6 +78,12 @@ class Guard:
                     f"the key {key!r} is in use by a task that the token {token.name} is not for"
                 )
 
+    async def find_hidden(self, token: Token, job_ids: list[int] | None) -> set[int]:
+        """Those of the jobs that a token with `submit` could not read."""
+        if not job_ids or "read" in token.access:
+            return set()
+        return set(job_ids) - await self._find_own_jobs(token, job_ids)
+
     async def _check_agent(self, token: Token, incarnation: str) -> None:
         if token.tasks is not None:
             if incarnation not in self._agents:
@@ -94,6 +101,12 @@ class Guard:
             return True
         if held.isdisjoint(("submit", "signal")):
             return False
-        for (task,) in await self._database.arun(rows_of(Query(_READ_TASK, (job_id,)))):
-            return token.reaches([task]) and bool(token.tasks or self._registry.find(task))
-        return False
+        return job_id in await self._find_own_jobs(token, [job_id])
+
+    async def _find_own_jobs(self, token: Token, job_ids: list[int]) -> set[int]:
+        rows = await self._database.arun(rows_of(Query(_READ_TASKS, (array(job_ids),))))
+        return {
+            job_id
+            for job_id, task in rows
+            if token.reaches([task]) and (token.tasks or self._registry.find(task))
+        }

@@ -8,7 +8,7 @@ from fastapi import Request, Response
 from pydantic import AfterValidator, GetPydanticSchema
 from pydantic_core import from_json, to_json
 
-from jobledger.checks import check_name, check_text
+from jobledger.checks import check_name, check_optional_text, check_text
 from jobledger.core.decisions import Ended
 from jobledger.core.outcomes import Outcome, outcome_of
 from jobledger.engine.settle.writing import Change
@@ -120,7 +120,8 @@ async def append_chunks(
 ) -> Any:
     """Add JSON values to the job's stream."""
     bodies = [server.registry.any_json.encode(chunk) for chunk in body.chunks]
-    appending = records.append_chunks(incarnation, sequence, body.offset, bodies)
+    origin = check_optional_text("a step's name", body.step), body.repeat or 0
+    appending = records.append_chunks(incarnation, sequence, body.offset, bodies, *origin)
     offset, stop = await server.database.arun(appending)
     return {"offset": offset, "stop": stop}
 

@@ -9,6 +9,7 @@ from jobledger.checks import MAX_COUNT, MAX_KEY_BYTES, MAX_NAME_BYTES, MAX_SECON
 from jobledger.core import lifecycle as core
 from jobledger.core.outcomes import Outcome
 from jobledger.core.owner import OnBusy
+from jobledger.engine.submit.requests import MAX_PREREQUISITES
 from jobledger.job import Snapshot
 
 MAX_PER_REQUEST = 1000
@@ -17,6 +18,7 @@ MAX_WAIT = 60
 
 # The whole numbers that every language's JSON holds exactly.
 Count = Annotated[int, Field(ge=0, le=2**53 - 1)]
+JobId = Annotated[int, Field(ge=1, le=2**53 - 1)]
 Pid = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
@@ -51,6 +53,8 @@ class Submission(Model):
     expires: Seconds | None = None
     context: dict[str, Any] | None = None
     group_name: Name | None = None
+    depends_on: Annotated[list[JobId], Field(max_length=MAX_PREREQUISITES)] | None = None
+    """The jobs that must be done before it starts."""
 
 
 class SubmissionReply(Model):
@@ -73,6 +77,13 @@ Job = pydantic.create_model("Job", __base__=Model, **_JOB_FIELDS)
 
 class Cancellation(Model):
     why: str | None = None
+
+
+class Signal(Model):
+    signal: Key
+    value: Any = None
+    event_id: Key | None = None
+    """With it, a replay adds nothing."""
 
 
 class Answer(Model):
@@ -216,6 +227,10 @@ class Chunks(Model):
     chunks: Annotated[list[Any], Field(max_length=MAX_PER_REQUEST)]
     offset: Count | None = None
     """How many chunks the run sent before these. With it, a replay adds nothing."""
+    step: Key | None = None
+    """The step that emits them, so that readers keep them when a later run skips that step."""
+    repeat: Annotated[int, Field(ge=0, le=MAX_COUNT)] | None = 0
+    """Raise it when the run starts that step over."""
 
 
 class ChunksReply(Model):

@@ -11,8 +11,9 @@ from fastapi import APIRouter, Depends, Request, Response
 from fastapi.security import HTTPBearer
 from pydantic import Field
 
-from jobledger.checks import check_optional_text
-from jobledger.errors import InvalidRequest
+from jobledger.checks import MAX_ID, check_optional_text
+from jobledger.engine.submit.accept import refusal_error
+from jobledger.errors import InvalidRequest, JobNotFound
 from jobledger.features.agents.server import AgentServer
 from jobledger.ledger import Ledger
 from jobledger.web.api import models
@@ -46,7 +47,7 @@ _PROBLEMS = {
     409: "The run was replaced, the incarnation has ended, the key is busy or the event ID taken.",
     413: "The body is too large.",
     422: "The request is not valid.",
-    429: "The queue is full.",
+    429: "The queue is full, or the job has all the unread signals that it may.",
     503: "The database did not answer. Send the same request again.",
 }
 
@@ -77,7 +78,13 @@ async def submit_job(server: ServerArg, token: TokenArg, body: models.Submission
     if "group_name" in options:
         options["group"] = options.pop("group_name")
     await server.guard.check_key(token, check_optional_text("a key", body.key))
-    job = await server.ledger.ref(task).using(tx=None, **options).asubmit(**args)
+    if hidden := await server.guard.find_hidden(token, body.depends_on):
+        # No job has this ID. So the answer is as for an unknown job, even to a replay.
+        options["depends_on"] = [MAX_ID]
+    try:
+        job = await server.ledger.ref(task).using(tx=None, **options).asubmit(**args)
+    except JobNotFound as error:
+        raise (refusal_error("unknown", str(min(hidden))) if hidden else error) from None
     server.claims.look_now()
     return {"id": job.id, "duplicate": job.duplicate}
 
@@ -97,6 +104,13 @@ async def read_job(server: ServerArg, job_id: Id) -> Any:
 async def cancel_job(server: ServerArg, job_id: Id, body: models.Cancellation) -> Any:
     """Cancel a job. The answer is cancelled, stopping or already_settled."""
     return {"answer": await server.ledger.job(job_id).acancel(body.why)}
+
+
+@router.post("/jobs/{job_id}/signals", response_model=models.Answer, openapi_extra=takes("signal"))
+async def send_signal(server: ServerArg, job_id: Id, body: models.Signal) -> Any:
+    """Send a job a JSON value. The answer is sent or already_settled."""
+    job = server.ledger.job(job_id)
+    return {"answer": await job.asend(body.signal, body.value, event_id=body.event_id, tx=None)}
 
 
 @router.get(

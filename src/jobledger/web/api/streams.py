@@ -48,8 +48,9 @@ class _EventStream(StreamingResponse):
 
         async def send_events() -> None:
             try:
-                async for cursor, generation, value in self._job.astream(self._after):
-                    data = to_json({"generation": generation, "value": value})
+                async for cursor, generation, value, step, repeat in self._job.astream(self._after):
+                    origin = {} if step is None else {"step": step, "repeat": repeat}
+                    data = to_json({"generation": generation, "value": value, **origin})
                     await write(b"id: %d\ndata: %b\n\n" % (cursor, data))
                 # The job is pending again if it has just been retried.
                 with suppress(ResultTimeout):

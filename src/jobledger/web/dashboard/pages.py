@@ -12,6 +12,7 @@ from jobledger.errors import InvalidRequest, JobNotFound
 from jobledger.web.dashboard.batches import batch
 from jobledger.web.dashboard.charts import backlog_chart, throughput_chart
 from jobledger.web.dashboard.rendering import local_path
+from jobledger.web.dashboard.workflow import read_workflow
 
 # The parameters of the path and the query.
 Params: TypeAlias = Mapping[str, str]
@@ -57,6 +58,8 @@ def jobs(admin: Admin, params: Params) -> Context:
     wanted: dict[str, Any] = {name: params[name] for name in _TEXT_FILTERS if name in params}
     if "batch_id" in params:
         wanted["batch_id"] = _parse_id("the batch", params["batch_id"])
+    if "parent_id" in params:
+        wanted["parent_id"] = _parse_id("the parent", params["parent_id"])
     return {"wanted": wanted, **admin.job_page(params.get("after"), ROWS, **wanted)._asdict()}
 
 
@@ -72,7 +75,8 @@ def job(admin: Admin, params: Params) -> Context:
     ]
     timeline.sort(key=lambda entry: entry[0])
     longest = max(len(detail.runs), len(detail.steps), len(detail.diagnostics), len(detail.audit))
-    return detail._asdict() | {"timeline": timeline, "cut": longest > ROWS}
+    workflow = read_workflow(admin, detail.job.id, params)
+    return detail._asdict() | {"timeline": timeline, "cut": longest > ROWS, "workflow": workflow}
 
 
 def faults(admin: Admin, params: Params) -> Context:
