@@ -127,7 +127,7 @@ def test_members_wait_for_their_final_job(ledger, sql, prune, echo, drain):
     drain()
     assert prune() == 0
     batch.seal(ledger.ref("final").request())
-    wait_until(lambda: drain() or sql("select final_job_id from batches")[0].final_job_id)
+    wait_until(lambda: drain() or sql("select finished_at from batches")[0].finished_at)
     assert prune() == 0
     sql("select cancel(final_job_id) from batches")
     # It may yet be retried, and would read no members.

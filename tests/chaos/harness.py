@@ -20,7 +20,7 @@ _PENDING = """
 select task, waiting_on, count(*) from jobledger.jobs where state = 'pending' and task <> 'tick'
 group by task, waiting_on
 union all
-select name, 'its final job', 1 from jobledger.batches where final_job_id is null
+select name, 'its final job', 1 from jobledger.batches where finished_at is null
 union all
 select 'tick', 'its first slot', 1
 where not exists (select from jobledger.jobs where task = 'tick' and state <> 'pending')"""

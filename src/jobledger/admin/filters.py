@@ -30,6 +30,7 @@ PHRASES = {
     "signal": "waiting",
     "children": "waiting",
     "depends on": "waiting",
+    "batch": "waiting",
     "held": "held",
     "unrouted": "held",
     **dict.fromkeys(("stopping", "behind", "paused", "limit", "unserved"), ""),

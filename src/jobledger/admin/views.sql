@@ -70,7 +70,7 @@ comment on view jobs is 'Every accepted job that has not been pruned.';
 comment on column jobs.task is 'A message has topic:TOPIC; its delivery has deliver:SUBSCRIPTION.';
 comment on column jobs.state is 'pending, done, failed or cancelled.';
 comment on column jobs.waiting_on is
-'Starts with ready, running, stopping, not due, backoff, sleeping, signal, children, depends on, behind job N, paused, limit, held, unserved, unrouted or merged into job N. Null when settled.';
+'Starts with ready, running, stopping, not due, backoff, sleeping, signal, children, depends on, batch, behind job N, paused, limit, held, unserved, unrouted or merged into job N. Null when settled.';
 comment on column jobs.args is 'Null for a role that only reads, as are result and context.';
 comment on column jobs.parent_id is 'The job whose handler submitted it; for a delivery or a report, its message or job.';
 comment on column jobs.error is 'Why it failed or was cancelled; while it is pending, why its latest run failed.';
@@ -148,13 +148,13 @@ select coalesce((select _view_labels()) -> waits_for ->> 'effect', 'start') as k
     job_id, coalesce(waits_for, stage::text) as stage, task, queue, key, due_at
 from _outbox
 union all
-select coalesce((select _view_labels()) -> kind ->> 'effect', kind), job_id, 'ready', null, null, key, at
+select coalesce((select _view_labels()) -> kind ->> 'notice', kind), job_id, 'ready', null, null, key, at
 from _notice;
 
 comment on view outbox is 'The effects that relays have yet to carry out.';
 comment on column outbox.kind is
 'start, stop, report or deliver; admit, join and wake tell that a job has reached its key; review and dependants, that a wait may be over.';
-comment on column outbox.stage is 'ready, timer, waiting, held, merged, stopping, sleep, signal, children, prerequisites, message or unrouted.';
+comment on column outbox.stage is 'ready, timer, waiting, held, merged, stopping, sleep, signal, children, prerequisites, batch, message or unrouted.';
 
 create view incarnations as
 select id, kind, host, pid, queues, lease, started_at, renewed_at, renewed_at + lease as expires_at,

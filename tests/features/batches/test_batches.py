@@ -86,7 +86,8 @@ def test_a_reopened_member_holds_the_final_job_back(ledger, report):
     assert batch.snapshot()[2:8] == ("finished", 1, 0, 0, 0, 1)
     member.retry()
     ledger.relay().run(until_idle=True)
-    assert (batch.snapshot().pending, batch.snapshot().final_job_id) == (1, None)
+    final = ledger.job(batch.snapshot().final_job_id).snapshot()
+    assert (batch.snapshot().pending, final.waiting_on) == (1, f"batch {batch.name}")
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -136,7 +136,7 @@ class Batch:
         return await in_own_thread(partial(self.add_file, task, source, **options))
 
     def seal(self, then: Request[Any] | None = None, *, tx: Any = UNSET) -> None:
-        """Take no new work, and submit `then` once, when every member has settled."""
+        """Take no new work, and submit `then`, which waits until every member has settled."""
         self._write(Filling(self._store, self.name).seal(then), tx)
 
     async def aseal(self, then: Request[Any] | None = None, *, tx: Any = UNSET) -> None:
@@ -156,7 +156,7 @@ class Batch:
         return await self._database.arun(self._read_snapshot())
 
     def wait(self, timeout: Duration | None = None) -> BatchSnapshot:
-        """Until it takes no new work, no member is pending, and any final job is accepted."""
+        """Until it takes no new work, no member is pending, and any final job is released."""
         return self._database.watch.wait(Wait(_BATCHES, self.name, self._judge_end), timeout)
 
     async def await_(self, timeout: Duration | None = None) -> BatchSnapshot:

@@ -20,7 +20,7 @@ begin
 end $$;
 
 create function _batch_labels() returns jsonb language sql immutable @on(view_labels) as $$
-    select '{"batch": {"effect": "report"}}'::jsonb
+    select '{"batch": {"notice": "report"}}'::jsonb
 $$;
 
 create function _list_uncounted_batches(max_rows integer, skipped bigint[], skipped_keys text[])
@@ -51,7 +51,6 @@ declare
     ended record;
     next_id bigint := 0;
     b _batch;
-    final _request[];
     finished integer := 0;
 begin
     while max_batches > 0 and notices_left > 0 loop
@@ -88,14 +87,18 @@ begin
             continue;
         end if;
 
-        if b.sealed_at is not null and b.finished_at is null and b.done + b.failed + b.cancelled = b.total then
+        continue when b.sealed_at is null or b.finished_at is not null;
+        if b.final_options is not null and b.final_job_id is null then
+            -- It was sealed by 0.1.0.
+            b.final_job_id := _accept_final_job(b);
+        end if;
+        if b.done + b.failed + b.cancelled = b.total then
             perform _commit_durably();
-            final := case when b.final_options is not null
-                then _parse_requests(b.final_options, b.final_arguments) end;
-            -- It was promised at sealing, so no queue's bound holds it back.
-            perform _append_jobs(final, true, array(select name::text from _queue where max_pending is not null));
-            update _batch set finished_at = _now(), final_job_id = (final[1]).id,
-                final_arguments = case when may_grow then final_arguments end
+            if b.final_job_id is not null and not _release_final_job(b) then
+                insert into _notice (kind, subject_id, jobs) values ('batch', next_id, 0);
+                continue;
+            end if;
+            update _batch set finished_at = _now(), final_arguments = case when may_grow then final_arguments end
             where id = next_id;
             finished := finished + 1;
         end if;
@@ -131,8 +134,8 @@ comment on column batches.state is
 'open (takes new work), sealed (members are pending), finished (sealed and settled) or cancelled.';
 comment on column batches.total is 'Members ever added: pending + done + failed + cancelled.';
 comment on column batches.final_task is 'The task of the final job, if it was sealed with one.';
-comment on column batches.final_job_id is 'The final job, once it has been accepted.';
 comment on column batches.final_state is 'That of the final job, until it is pruned.';
+comment on column batches.final_job_id is 'The final job, which is suspended until finished_at.';
 comment on column batches.finished_at is 'When a relay first found it sealed and settled.';
 comment on column batches.rate is
 'Members settled a second, lately. Null until one has settled, and while none is pending.';

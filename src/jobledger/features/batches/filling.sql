@@ -40,7 +40,9 @@ begin
         refusal := 'cancelled';
     elsif trying > 0 and b.sealed_at is not null then
         if is_import and b.may_grow then
-            update _batch set sealed_at = null, finished_at = null, final_job_id = null where id = b.id;
+            update _batch
+            set sealed_at = null, finished_at = null, final_job_id = case when finished_at is null then final_job_id end
+            where id = b.id;
         else
             refusal := 'sealed';
         end if;
@@ -138,11 +140,19 @@ begin
         return json_build_array(0, 0, 'shorter', b.total::text);
     elsif b.sealed_at is null or (b.may_grow and rows is not null and b.final_digest is null and final is not null) then
         -- One that was opened again keeps its final job, unless it is given another.
+        if b.final_job_id is not null and b.final_digest <> all(final) then
+            perform _command_jobs('cancel', array[b.final_job_id], 'its batch was given another final job');
+            delete from _wait where job_id = b.final_job_id and name = '';
+            b.final_job_id := null;
+        end if;
         update _batch
-        set sealed_at = coalesce(sealed_at, _now()), finished_at = null, may_grow = rows is not null,
-            final_digest = coalesce(final[1], final_digest), final_options = coalesce(options, final_options),
-            final_arguments = coalesce(arguments, final_arguments)
-        where id = b.id;
+        set final_job_id = b.final_job_id, sealed_at = coalesce(sealed_at, _now()), finished_at = null,
+            may_grow = rows is not null, final_digest = coalesce(final[1], final_digest),
+            final_options = coalesce(options, final_options), final_arguments = coalesce(arguments, final_arguments)
+        where id = b.id returning * into b;
+        if b.final_options is not null and b.final_job_id is null then
+            perform _accept_final_job(b);
+        end if;
         -- Every member may have been counted already.
         insert into _notice (kind, subject_id, jobs) values ('batch', b.id, 0);
     elsif final is not null and not coalesce(b.final_digest = any(final), false) then

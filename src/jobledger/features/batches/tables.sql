@@ -9,7 +9,7 @@ create table _batch (
     cancelled bigint not null default 0,
     sealed_at timestamptz,
     cancelled_at timestamptz,
-    -- When a relay first found it sealed and settled, and accepted its final job.
+    -- When a relay first found it sealed and settled, and released its final job.
     finished_at timestamptz,
     -- The final job, as `_parse_requests` takes it.
     final_options text,

@@ -13,7 +13,7 @@ begin
                 else 'unserved: no relay is alive' end,
             'counts_as', 'ready', 'effect', 'deliver'),
         'unrouted', jsonb_build_object('waiting_on', 'unrouted', 'counts_as', 'held', 'effect', 'deliver'),
-        'reroute', jsonb_build_object('effect', 'deliver'));
+        'reroute', jsonb_build_object('notice', 'deliver'));
 end $$;
 
 create function _is_router_alive() returns boolean language plpgsql stable as $$

@@ -1,0 +1,52 @@
+-- A batch's final job is suspended from the seal until the batch finishes. Callers hold the batch's row.
+
+create function _accept_final_job(b _batch) returns bigint language plpgsql as $$
+declare
+    final _request := (_parse_requests(b.final_options, b.final_arguments))[1];
+begin
+    -- These, and a wake tag, take effect when it is released.
+    final.delay := null;
+    final.depends_on := null;
+    -- It is promised, so no queue's bound holds it back.
+    perform _append_jobs(
+        array[final], final.wake is null, array(select name::text from _queue where max_pending is not null));
+    update _outbox set expires_at = null where job_id = final.id;
+    perform _suspend_jobs(array[final.id], 'batch');
+    -- While this is open, the job comes back to it if it is cancelled and retried.
+    insert into _wait (job_id, name, kind, generation, opened_at, subject)
+    values (final.id, '', 'batch', 0, _now(), b.name);
+    update _batch set final_job_id = final.id where id = b.id;
+    return final.id;
+end $$;
+
+-- False, with nothing changed, while someone else is changing the job.
+create function _release_final_job(b _batch) returns boolean language plpgsql as $$
+declare
+    final _request := json_populate_record(null::_request, b.final_options::json);
+    -- Null if the job has been cancelled.
+    postponed interval;
+begin
+    final.id := b.final_job_id;
+    select greatest(due_at, _now() + make_interval(secs => final.delay)) - due_at into postponed
+    from _outbox where job_id = final.id for update skip locked;
+    if not found then
+        perform from _outcome where job_id = final.id for update skip locked;
+        if not found then
+            return not exists (select from _job where id = final.id);
+        end if;
+    end if;
+    update _wait set ended_at = _now() where job_id = final.id and name = '';
+    update _outbox set due_at = due_at + postponed where job_id = final.id;
+    update _job set expires_at = expires_at + postponed where id = final.id and expires_at is not null;
+    if final.depends_on is not null then
+        delete from _wait where job_id = final.id and name = '';
+        perform _await_prerequisites(array[final]);
+    else
+        perform _resume_jobs(array[final.id], 'batch');
+    end if;
+    if final.wake is not null and final.key is not null and postponed is not null then
+        insert into _notice (kind, key, job_id) values ('wake', final.key, final.id);
+        perform _bound_timers(array[final], _now()) where final.max_delay is not null;
+    end if;
+    return true;
+end $$;
