@@ -159,7 +159,7 @@ def test_only_the_job_that_crashed_twice_runs_in_a_child(finished):
 
 def test_a_stream_goes_on_where_it_was(finished):
     job = finished.ledger.job(job_id(finished, "between steps"))
-    assert list(map(tuple, job.stream())) == [
+    assert [chunk[:3] for chunk in job.stream()] == [
         (1, 1, {"generation": 1}),
         (2, 2, {"generation": 2}),
         (3, 2, "end"),
