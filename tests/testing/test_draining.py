@@ -354,3 +354,12 @@ def test_the_ledger_is_inside_one_transaction_and_only_for_the_block(ledger, db,
     db.rollback()
     other.commit()
     assert [job.args["to"] for job in submitted(ledger)] == ["other", "after"]
+
+
+def test_a_key_that_an_open_transaction_has_locked_ends_the_drain(ledger, work, connect):
+    owner, behind = work("a"), work("b")
+    drain(ledger, tasks=[])
+    cancelled = work("c")
+    behind.cancel(), cancelled.cancel()
+    connect().execute("select cancel(%s)", [owner.id])
+    assert drain(ledger) == []

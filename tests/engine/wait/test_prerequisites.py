@@ -121,9 +121,10 @@ def test_a_prerequisite_is_not_pruned_under_its_dependant(ledger, note, connect,
 
 
 def test_an_end_that_is_being_written_misses_no_dependant(note, connect, run_all):
-    first, operator = note.using(delay=3600).submit("first"), connect()
-    operator.execute("select cancel(%s)", [first.id])
-    job = note.using(depends_on=[first]).submit("second")
+    later, operator = note.using(delay=3600), connect()
+    first, second = later.submit("first"), later.submit("second")
+    operator.execute("select cancel(%s)", [second.id])
+    job = note.using(depends_on=[first, second]).submit("dependant")
     run_all()
     operator.commit()
     run_all()

@@ -21,6 +21,7 @@ from jobledger import (
     current_run,
     testing,
 )
+from jobledger.engine.wait.review import review_waits
 
 ERRORS = (JobFailed, JobCancelled, WaitTimeout)
 WAITING_FOR_NOTHING = """
@@ -45,7 +46,7 @@ def draw_program(random, depth=0):
             return [draw_program(random, depth + 1) for _ in range(random.randint(1, 2))]
         return random.choice([0, 50, 100, *[None] * (kind == "receive")])
 
-    drawn = random.choices(kinds, k=random.randint(1, 3))
+    drawn = random.choices(kinds, k=random.randint(2, 4 - depth))
     return [[kind, argument(kind), random.random() < 0.6] for kind in drawn]
 
 
@@ -76,12 +77,16 @@ class World:
                     raise
                 answers.append(str(error))
             except Suspended:
-                # Between the wait's record and the job's suspension.
-                for _ in range(0 if self.is_calm else self.random.randint(0, 2)):
-                    self.random.choice([self.send, self.send, self.advance, self.repair])(
-                        run.job_id
-                    )
+                self.race_suspension(run.job_id)
                 raise
+
+    def race_suspension(self, job_id):
+        """Between the wait's record and the job's suspension, as another relay reviews."""
+        if self.random.random() < 0.3:
+            self.send(job_id, self.operators[0])
+        if not self.is_calm and self.random.random() < 0.5:
+            self.random.choice([self.send, self.advance, self.repair])(job_id)
+        self.ledger._database.run(review_waits())
 
     def carry_out(self, run, name, kind, argument):
         if kind == "flaky" and not self.is_calm and self.random.random() < 0.3:
@@ -117,7 +122,7 @@ class World:
         depends_on = [self.any_job() for _ in range(self.random.choice([0, 0, 1, 2]))]
         statement = "select submit('flow', %s::text, key => %s, depends_on => %s::bigint[])"
         args = json.dumps({"program": draw_program(self.random)})
-        key = self.random.choice([None, None, "k"])
+        key = self.random.choice([None, None, None, "k", "l"])
         self.attempt(self.random.choice(self.operators), statement, args, key, depends_on)
 
     def send(self, job_id=None, db=None):
@@ -161,7 +166,7 @@ class World:
             self.work,
             self.finish,
         ]
-        for action in self.random.choices(actions, [3, 4, 2, 1, 1, 5, 4], k=steps):
+        for action in self.random.choices(actions, [3, 5, 2, 2, 1, 6, 4], k=steps):
             action()
             if self.random.random() < 0.1:
                 self.come_to_rest()
@@ -207,13 +212,12 @@ class World:
         pytest.fail(f"jobs never settle: {self.sql('select id, waiting_on from jobs')}")
 
 
-# In 17 an open transaction has locked a key. In 37 a prerequisite ends as its dependant commits.
-@pytest.mark.parametrize("seed", [0, 17, 37])
+@pytest.mark.parametrize("seed", range(3))
 def test_no_wake_up_is_lost_no_signal_read_twice_and_no_replay_differs(ledger, connect, sql, seed):
     world = World(seed, ledger, connect, sql)
     world.stir(200)
     world.settle_everything()
     world.check_signals()
     replayed = [answers for answers in world.answers.values() if len(answers) > 1]
-    assert len(replayed) > 5
+    assert len(replayed) > 10
     assert [answers for answers in replayed if answers.count(answers[0]) < len(answers)] == []
