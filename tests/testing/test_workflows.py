@@ -158,3 +158,19 @@ def test_a_stand_in_refuses_the_waits_that_a_relay_does():
         run.sleep("w", 1)
         with pytest.raises(Fail, match="twice"):
             run.sleep("w", 1)
+
+
+def test_a_childs_error_is_raised_only_if_its_parent_does_not_catch_it(ledger):
+    @ledger.task(max_attempts=1)
+    def child() -> None:
+        raise ValueError("out of stock")
+
+    @ledger.task
+    def parent(catches: bool) -> None:
+        current_run().gather("child", [child.request()], return_exceptions=catches)
+
+    parent.submit(True)
+    assert [ran.outcome for ran in drain(ledger)] == ["suspended", "failed", "done"]
+    parent.submit(False)
+    with pytest.raises(JobFailed, match="out of stock"):
+        drain(ledger)

@@ -23,9 +23,9 @@ create function _repairable_fault(
     select kind, job_id, key, since, detail,
         case when action = 'declare_dead' then '/* Once its process is gone: */ ' else '' end
             || _call_text(action, concat_ws(', ',
-                case when action = 'retry' then subject else _quote_pastable(subject) end,
+                case when action in ('retry', 'cancel') then subject else _quote_pastable(subject) end,
                 case when action = 'release_key' then 'job_id => ' || job_id end,
-                case when action in ('retry', 'release_key') then (
+                case when action in ('retry', 'cancel', 'release_key') then (
                     select 'revision => ' || s.revision from _job_state s where s.job_id = $2 limit 1) end,
                 case when kind = 'unrecovered_runs' then (
                     select format('renewed_at => %L', to_json(i.renewed_at) #>> '{}')

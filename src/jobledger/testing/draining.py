@@ -13,7 +13,7 @@ from jobledger.checks import check_count
 from jobledger.core.decisions import Ended
 from jobledger.core.outcomes import Outcome
 from jobledger.db.greenlets import in_greenlet, wait_on_loop
-from jobledger.db.operation import Operation
+from jobledger.db.operation import Operation, Query
 from jobledger.delivery import Message
 from jobledger.engine.claim.claims import MAX_CLAIM_BYTES, assign_queues, claim_jobs, survey_outbox
 from jobledger.engine.claim.lanes import Lane, Lanes, join_ungrouped
@@ -36,6 +36,10 @@ from jobledger.testing.ledgers import use_transaction
 
 # Nothing renews the lease, so it must outlast a session in a debugger.
 _LEASE = 3600.0
+
+_FIND_FAILED_CHILD = """
+select 1 from {schema}.awaited_jobs a join {schema}.jobs child on child.id = a.awaited_id
+where a.awaited_id = %s and a.wait is not null and child.state = 'failed'"""
 
 Runner = asyncio.Runner | HandlerLoop
 Tasks = Iterable[TaskRef[..., Any] | str] | None
@@ -65,7 +69,8 @@ def drain(
 ) -> list[Ran]:
     """Run jobs until none is due, and list the runs. With `tx`, all of it happens in there.
 
-    A handler's error is recorded as a relay records it, and then raised if `raise_errors`.
+    A handler's error is recorded as a relay records it, and then raised if `raise_errors`. One
+    that fails a child is left to its parent's wait.
     A message for a `Destination` is only recorded, for `delivered`, unless `send` is true or names
     its subscription.
     """
@@ -111,6 +116,10 @@ def _without_sending(tasks: Mapping[str, TaskSpec], send: Send) -> dict[str, Tas
         for name, spec in sending.items()
         if name not in real
     }
+
+
+def _goes_to_parent(ran: Ran) -> Operation[bool]:
+    return bool((yield Query(_FIND_FAILED_CHILD, (ran.job_id,))))
 
 
 def _raise_error_of(ran: Ran, error: BaseException) -> NoReturn:
@@ -163,7 +172,7 @@ class _Drain:
                 calls := database.run(self._claim(max_runs - len(runs)))
             ):
                 for ran in self._run_calls(calls, off_loop):
-                    if ran.error and raise_errors:
+                    if ran.error and raise_errors and not database.run(_goes_to_parent(ran)):
                         _raise_error_of(ran, ran.error)
                     runs.append(ran)
             if len(runs) == max_runs and database.run(self._find_lanes()):

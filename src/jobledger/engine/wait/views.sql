@@ -19,8 +19,9 @@ select job_id, nullif(name, '')::text as name, kind, subject::text as signal, op
 from (table _wait) read_only;
 
 comment on view waits is 'Each wait that a job has begun.';
-comment on column waits.name is 'Its name among the job''s steps; null for prerequisites.';
-comment on column waits.kind is 'sleep, signal, children or prerequisites.';
+comment on column waits.name is 'Its name among the job''s steps; null for prerequisites or a batch.';
+comment on column waits.kind is 'sleep, signal, children, prerequisites or batch.';
+comment on column waits.signal is 'The name of the signal, or of the batch.';
 comment on column waits.until is 'Its deadline, if it has one.';
 comment on column waits.ended_at is 'When its outcome was recorded.';
 comment on column waits.jobs is 'How many jobs it awaits; awaited_jobs lists them.';
@@ -31,12 +32,14 @@ grant execute on function _time_text to follow, read, repair;
 create function _find_deadlocks() returns setof _fault language plpgsql stable @on(faults) as $$
 begin
     return query
-    select distinct on (n.newest) 'deadlock', newest, (select key collate "default" from _job where id = newest), w.opened_at,
-        format('Jobs %s wait for each other, through their children, prerequisites or keys. Cancel one of them.',
-            array_to_string(array(select unnest(c.ids) order by 1), ', ')),
-        _call_text('cancel', newest::text), 'cancel', newest::text
+    select distinct on (n.newest) f.*
     from _wait w, lateral (select _find_cycle(w.job_id, w.blocker) as ids offset 0) c,
-        lateral (select max(id) as newest from unnest(c.ids) id) n
+        lateral (select max(id) as newest from unnest(c.ids) id) n,
+        _repairable_fault(
+            'deadlock', newest, (select key from _job where id = newest), w.opened_at,
+            format('Jobs %s wait for each other, through their children, prerequisites or keys. Cancel one of them.',
+                array_to_string(array(select unnest(c.ids) order by 1), ', ')),
+            'cancel', newest::text) f
     where w.in_cycle and c.ids is not null and w.ended_at is null
         and exists (select from _outbox where job_id = w.job_id and waits_for = w.kind offset 0)
     order by n.newest, w.opened_at desc;

@@ -15,7 +15,7 @@ create function _turn_key(kind text, key text) returns text language sql immutab
 $$;
 
 -- How the views show each `waits_for` and each kind of notice: as `waiting_on` in `jobs`, the column
--- of `queues` that it `counts_as`, and its `effect` in `outbox`.
+-- of `queues` that it `counts_as`, and in `outbox` its `effect` or, for a notice, its `notice`.
 create function _view_labels() returns jsonb language plpgsql stable @entry as $$
 begin
     return '{}'::jsonb
