@@ -50,3 +50,31 @@ def test_a_fork_passes_no_signal_to_the_application_that_hosts_the_relay(ledger)
             return await (await forking.asubmit()).aresult(30), heard
 
     assert asyncio.run(host()) == (-signal.SIGTERM, [])
+
+
+def test_a_fork_that_enters_a_copy_of_the_runs_context_cannot_submit(python):
+    printed = python("""
+        import contextvars, os, warnings
+        from jobledger import Ledger, LedgerError
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        ledger = Ledger(schema=os.environ["SCHEMA"])
+        ledger.migrate()
+
+        @ledger.task
+        def forks() -> int:
+            copy = contextvars.copy_context()
+            if (pid := contextvars.Context().run(os.fork)) == 0:
+                try:
+                    copy.run(ledger.ref("lost").submit)
+                except LedgerError:
+                    os._exit(7)
+                os._exit(0)
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+        job = forks.submit()
+        ledger.relay().run(until_idle=True)
+        print(job.result(0))
+        ledger.close()
+    """)
+    assert printed == "7\n"

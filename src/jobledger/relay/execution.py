@@ -265,7 +265,7 @@ class Execution(Scope):
     def transaction(self, is_async: bool) -> "SessionTransaction":
         """That of the innermost scope."""
         scope = inner_scope.get() or self
-        if scope.closed:
+        if scope.closed or self.context.is_forked:
             raise self.over_error()
         if is_async != self.spec.is_async and not self.is_bridged:
             raise Fail(
