@@ -1,5 +1,5 @@
-"""What an operator asks in an incident, with 10,000,000 settled and 1,000,000 pending jobs; and how
-soon 20,000 failures show as their three causes."""
+"""What an operator asks in an incident, with 10,000,000 settled and 1,000,000 pending jobs; how soon
+20,000 failures show as their three causes; and what keeping the figures costs a drain."""
 
 import statistics
 import time
@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 
+from prometheus_client import generate_latest
+
 from benchmarks import bench
-from benchmarks.workload import SCHEMA, ledger
+from benchmarks.workload import SCHEMA, ledger, on_coroutine
 from jobledger import Ledger
 from jobledger.engine.settle.lookups import RELEASE
+from jobledger.web.metrics import Metrics
 
 SETTLED, PENDING, CHUNK = 10_000_000, 1_000_000, 500_000
-FAILURES = 20_000
+FAILURES, DRAINED = 20_000, 200_000
 
 # Written straight into the tables, over the last week, for 20 tasks. The rare jobs are the oldest.
 _ADD_JOBS = """
@@ -134,6 +137,7 @@ def questions() -> Iterator[tuple[str, Callable[[], object]]]:
     plain = "status queues totals history errors error_counts tasks histograms faults fault_counts"
     for name in f"{plain} keys batches audit incarnations".split():
         yield name, getattr(admin, name)
+    yield "metrics", partial(generate_latest, Metrics(admin))
     yield "tasks, a week", partial(admin.tasks, 10080)
     for minutes in (60, 1440, 10080):
         yield f"task_stats, {minutes} minutes", partial(admin.task_stats, "task_7", minutes)
@@ -176,7 +180,22 @@ def time_failures() -> None:
     bench.report("  retrying one of the three causes", 1 / bench.rate(1, retry), "s")
 
 
+def drain(keeps_figures: bool) -> float:
+    bench.reset()
+    for function in () if keeps_figures else ("_count_moves", "_track_errors"):
+        sql(f"""create or replace function {function}(
+            d _decision, jobs _moved_job[], ended timestamptz
+        ) returns void language plpgsql as 'begin end'""")
+    bench.fill(bench.plain(on_coroutine, DRAINED))
+    return bench.drain(DRAINED)
+
+
+def time_keeping() -> None:
+    bench.compare("drain 200,000", partial(drain, True), uncounted=partial(drain, False))
+
+
 def main() -> None:
+    time_keeping()
     time_failures()
     bench.reset()
     for first in range(1, SETTLED + PENDING, CHUNK):
