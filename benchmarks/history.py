@@ -4,6 +4,7 @@ import psycopg
 
 from benchmarks import bench
 from benchmarks.workload import SCHEMA, TEXT, on_coroutine
+from jobledger.engine.settle.lookups import RELEASE
 
 JOBS = 500_000
 SETTLED, FUTURE = 5_000_000, 1_000_000
@@ -27,9 +28,16 @@ select id, 1, 3, accepted_at, '00000000-0000-4000-8000-000000000000', id, 8, acc
     'accepted', 'closed', 'none', state, state, case when state = 'failed' then 'ValueError' end
 from added, lateral (select case when id %% 100 = 0 then 'failed' else 'done' end as state) s"""
 
+_COUNT_SETTLED = f"""
+insert into {SCHEMA}._recent_count (at, jobs, queue, task, state, id_range)
+select max(settled_at), count(*), 'default', 'on_coroutine', state, job_id / {SCHEMA}._range_size()
+from {SCHEMA}._outcome group by 5, 6;
+select {SCHEMA}._sum_counts(1000000)"""
+
 
 def add_settled(count: int) -> None:
     bench.sql(_ADD_SETTLED, count)
+    bench.sql(RELEASE.versioned(_COUNT_SETTLED))
     bench.sql(f"vacuum analyze {SCHEMA}._job, {SCHEMA}._outcome")
 
 

@@ -1,5 +1,5 @@
-"""What an operator asks in an incident, with 10,000,000 settled and 1,000,000 pending jobs; how soon
-20,000 failures show as their three causes; and what keeping the figures costs a drain."""
+"""What an operator asks in an incident, with 10,000,000 settled and 1,000,000 pending jobs; how
+soon 20,000 failures show as their three causes; and what keeping the figures costs a drain."""
 
 import statistics
 import time

@@ -15,6 +15,7 @@ ALIKE = {
         *("no ann@example.com", "no 2030-01-31T09:00:00.5+00:00", "no 10.0.0.7:5432"),
     ],
     "ValueError: user '#' isn't known": ["user 'ann' isn't known", "user 'o b' isn't known"],
+    'ValueError: bad integer: "#"': ['bad integer: "abc"', 'bad integer: ""'],
     "ValueError: bad rows [#]": ["bad rows [1]", "bad rows [1, 22, 3]"],
     "ValueError: GET https://x.test/orders/#": ["GET https://x.test/orders/9\n\nTraceback"],
 }

@@ -107,6 +107,7 @@ def test_search_by_an_argument_or_the_context(ledger):
         ({"has": {"app.zone": False}}, [carried]),
         ({"args": {'") || (1 == 1': "NaN"}}, []),
         ({"group": "g"}, [carried]),
+        ({"group": "g", "state": "ready"}, [carried]),
     ]:
         assert admin.job_ids(**filters) == expected, filters
     with admin.acting_as("ann", payloads=False), pytest.raises(AccessDenied, match="repair"):

@@ -18,6 +18,7 @@ begin atomic
     where ((f).task is null or task = any((f).task))
         and ((f).queue is null or queue = any((f).queue) or queue = '' and 'default' = any((f).queue))
         and ((f).batch_id is null or batch_id = any((f).batch_id))
+        and ((f)."group" is null or group_name = any((f)."group"))
         and (not (f).needs_run or generation > 0) and ((f).since is null or due_at >= (f).since)
         and ((f).stages is null or _counts_as(stage, waits_for, generation > 0, labels) = any((f).stages));
 end;
@@ -26,7 +27,8 @@ create function _running_jobs(f _job_filter) returns table (job_id bigint) langu
 begin atomic
     select job_id from _live_run
     where ((f).stages is null or 'running' = any((f).stages)) and ((f).task is null or task = any((f).task))
-        and ((f).queue is null or queue = any((f).queue)) and ((f).batch_id is null or batch_id = any((f).batch_id));
+        and ((f).queue is null or queue = any((f).queue)) and ((f).batch_id is null or batch_id = any((f).batch_id))
+        and ((f)."group" is null or group_name = any((f)."group"));
 end;
 
 -- One pass over the whole outbox, planned for these filters and parallel once the outbox is large.

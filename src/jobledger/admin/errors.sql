@@ -19,6 +19,10 @@ begin
     if strpos(message, '''') > 0 and class !~ '(Attribute|Import|Key|ModuleNotFound|Name|Type)Error' then
         message := regexp_replace(message, '\Y''([^'']|''\w)*''\Y|\Y''''', '''#''', 'g');
     end if;
+    -- Postgres quotes names so too, but a value only after a colon.
+    if strpos(message, ': "') > 0 then
+        message := regexp_replace(message, ': "[^"]*"', ': "#"', 'g');
+    end if;
     -- Words with a digit, and random letters such as those of cus_NffrFeUfNV.
     message := regexp_replace(message, '[\w-]*\d[\w-]*|\m[a-f]{6,}\M', '#', 'g');
     message := regexp_replace(message, '\w*[a-z][A-Z]+[a-z]?[A-Z]\w*|\m[a-z]+_[a-z]*[A-Z]\w{5,}', '#', 'g');

@@ -82,8 +82,10 @@ class Wanted(NamedTuple):
     def is_indexed(self) -> bool:
         """Whether its candidates all but surely match, so that a page never takes long."""
         phrases = self.given.get("waiting_on", ())
-        unindexed = self.reads_values or {"group", "accepted_until"} & self.given.keys()
-        return not unindexed and all(_stage_of(phrase) for phrase in phrases)
+        may_be_settled = not phrases and set(self.given.get("state", SETTLED)) & set(SETTLED)
+        if self.reads_values or "accepted_until" in self.given:
+            return False
+        return all(map(_stage_of, phrases)) and not ("group" in self.given and may_be_settled)
 
     @property
     def is_counted(self) -> bool:

@@ -62,7 +62,7 @@ class FailureLog:
             counts, self._counts, self._timer = self._counts, Counter(), None
         for cause, count in counts.items():
             if count > LOGGED_IN_FULL:
-                message = "%s, in %d more runs; the view `history` has each error"
+                message = "%s, in %d more runs; the view `errors` has their causes"
                 log_safely(logging.WARNING, message, (cause, count - LOGGED_IN_FULL))
 
 
