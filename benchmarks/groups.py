@@ -7,6 +7,7 @@ from benchmarks import bench
 from benchmarks.draining import JOBS, drain_plain
 from benchmarks.workload import SCHEMA, TEXT, group_limited, ledger, on_coroutine, wait
 
+GROUPS = 100_000
 BACKLOG = 1_000_000
 # How long each job of the backlog holds its slot.
 JOB_SECONDS = 0.3
@@ -18,9 +19,9 @@ select date_part('epoch', r.started_at - (
 from {SCHEMA}.jobs j, {SCHEMA}.runs r where j.id = %s and r.job_id = %s"""
 
 
-def drain_grouped(task, groups: int, count: int = JOBS) -> float:
+def drain_grouped(task, count: int) -> float:
     bench.reset()
-    bench.fill(task.using(group=f"group-{n % groups}").request(n, TEXT) for n in range(count))
+    bench.fill(task.using(group=f"group-{n % GROUPS}").request(n, TEXT) for n in range(count))
     return bench.drain(count)
 
 
@@ -43,11 +44,11 @@ def start_beside_blocked_groups() -> list[float]:
     """100,000 groups have a job each that their rate holds back."""
     bench.reset()
     task = ledger.ref("hourly")
-    bench.fill(task.using(group=f"group-{n % JOBS}").request() for n in range(2 * JOBS))
+    bench.fill(task.using(group=f"group-{n % GROUPS}").request() for n in range(2 * GROUPS))
     waits = []
     with bench.relay(), bench.relay():
         done = f"select sum(jobs) from {SCHEMA}.totals"
-        bench.until(lambda: bench.sql(done) == [(JOBS,)], pause=0.2)
+        bench.until(lambda: bench.sql(done) == [(GROUPS,)], pause=0.2)
         for n in range(20):
             time.sleep(0.05)
             began = time.monotonic()
@@ -56,16 +57,11 @@ def start_beside_blocked_groups() -> list[float]:
     return waits
 
 
-def drains() -> None:
+def drains(count: int) -> None:
     bench.compare_all(
         {
-            "drain 100,000 over 100,000 groups": lambda: drain_grouped(on_coroutine, JOBS),
-            "  with both limits": lambda: drain_grouped(group_limited, JOBS),
-            "drain 200,000 over 100,000 groups": lambda: drain_grouped(
-                on_coroutine, JOBS, 2 * JOBS
-            ),
-            "  with both limits ": lambda: drain_grouped(group_limited, JOBS, 2 * JOBS),
-            "drain 100,000 over 100 groups": lambda: drain_grouped(on_coroutine, 100),
+            f"drain {count:,} over 100,000 groups": lambda: drain_grouped(on_coroutine, count),
+            "  with both limits": lambda: drain_grouped(group_limited, count),
         },
         plain=lambda: drain_plain(on_coroutine),
     )
@@ -81,5 +77,6 @@ def newcomers() -> None:
 
 
 def main() -> None:
-    drains()
+    drains(JOBS)
+    drains(2 * JOBS)
     newcomers()

@@ -29,6 +29,10 @@ from jobledger.service import Service
 from jobledger.tuning import tuning
 
 MAX_PER_CLAIM = 1000
+# A claim from many groups takes longer than its jobs do, if those are short.
+GROUP_GROWTH = 3
+# After this many seconds, a pool's pace says nothing of the jobs that it ran before.
+PACE_MEMORY = 0.25
 # Polls come this soon after any activity, and then further apart.
 FIRST_POLL = 0.002
 # Where dead rows make a survey slow, surveys take no more than this share of the time.
@@ -60,6 +64,8 @@ class Claimer:
         self._due_work: Mapping[str, str] = {}
         self._survey_lanes: list[LaneHead] = []
         self._sequence = 1
+        # The task of the last job claimed, and since when no other has had one.
+        self._only_task = "", 0.0
         self._active_at = monotonic()
         self._survey_due = self._survey_allowed = self._checked_at = 0.0
         self._try_recent = False
@@ -203,7 +209,8 @@ class Claimer:
         for pool, lanes in lanes_of.items():
             # A job that a crash would hold needs a free slot, so nothing may queue for the slots.
             holds = any(lane.rules.policy.hold_on_crash for lane in lanes)
-            ahead, free_slots = 0 if holds else pool.prefetch(), pool.slots - pool.unfinished
+            growth = self._prepare_groups(lanes)
+            ahead, free_slots = 0 if holds else pool.prefetch(growth), pool.slots - pool.unfinished
             # Wait for room for a batch that is worth a statement.
             if free_slots + ahead > ahead // 2:
                 room = min(free_slots + ahead, MAX_PER_CLAIM)
@@ -221,6 +228,14 @@ class Claimer:
                         lane.call_size = size
                 plan += [(lane, pool) for lane in chosen]
         return _one_lane_for_each_limit(plan) if len(lanes_of) > 1 else plan
+
+    def _prepare_groups(self, lanes: list[Lane]) -> int:
+        """Returns the growth of the pool's claims."""
+        with_groups = [lane for lane in lanes if lane.has_groups]
+        for lane in with_groups:
+            task, since = self._only_task
+            lane.is_pace_known = task == lane.task and monotonic() - since > PACE_MEMORY
+        return GROUP_GROWTH if with_groups and not any(each.is_limited for each in lanes) else 1
 
     async def _claim(self, plan: list[tuple[Lane, Pool]]) -> None:
         context, max_bytes = self._lease.context, self._dispatcher.room_in_bytes()
@@ -240,9 +255,11 @@ class Claimer:
         for number, of_lane in groupby(claims, attrgetter("lane")):
             (lane, pool), taken = plan[number], list(of_lane)
             spec = self._tasks[lane.task]
-            at_once = lane.starts_at_once or (lane.has_groups and any_group_limited(taken))
+            if lane.task != self._only_task[0]:
+                self._only_task = lane.task, monotonic()
+            at_once = lane.starts_at_once
             if spec.bulk and not stop:
-                size = call_size(spec, lane.needs)
+                size, at_once = call_size(spec, lane.needs), at_once or any_group_limited(taken)
                 self._dispatcher.gather(context, spec, taken, pool, size, at_once)
             else:
                 self._dispatcher.dispatch(context, spec, taken, pool, at_once, stop)

@@ -238,8 +238,8 @@ begin
         where stage = 'timer' and due_at < due_by and generation > 0
             and me.tasks ? task and (me.queues is null or queue = any(me.queues))
     ) or exists (
-        select from _lane_head
-        where _is_grouped(needs) and me.tasks ? task and not me.tasks -> task ? 'external'
+        select from _group_line
+        where me.tasks ? task and not me.tasks -> task ? 'external'
             and needs & ~me.meets_needs = 0 and (me.queues is null or queue = any(me.queues))
             and _pause_of((select _read_pauses()), task, queue) is null
             and _has_limited_group(task, queue, needs)

@@ -39,6 +39,8 @@ class Lane:
     call_size: int = 1
     ungrouped: "Lane | None" = None
     ungrouped_went_last: bool = False
+    # The relay has lately run only this task, so it knows how soon a job claimed ahead will start.
+    is_pace_known: bool = False
 
     @property
     def has_groups(self) -> bool:
@@ -58,7 +60,8 @@ class Lane:
     def starts_at_once(self) -> bool:
         """Its jobs are claimed only for a free slot: a claim counts as a start."""
         is_separated = bool(self.needs and self.needs & Needs.SEPARATION)
-        return self.is_limited or self.rules.policy.hold_on_crash or is_separated
+        is_limited = self.rules.limited if self.is_pace_known else self.is_limited
+        return is_limited or self.rules.policy.hold_on_crash or is_separated
 
     def as_parameter(self, number: int) -> dict[str, Any]:
         """As `_claim_jobs` takes it."""

@@ -8,6 +8,8 @@ from jobledger.engine.store import BackgroundWork, Store
 
 # Claims wait for the task's lock meanwhile, and only for a moment.
 MAX_NOTICES = 1000
+# Before other background work gets its turn.
+MAX_STATEMENTS = 5
 MAX_FORGOTTEN = 10_000
 FORGET_EVERY = 10.0
 
@@ -18,8 +20,13 @@ def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
 
 
 def admit_groups() -> Operation[WriteResult]:
-    ((handled, lanes),) = yield call("_admit_groups", MAX_NOTICES)
-    return WriteResult(handled, lanes=lane_heads(lanes))
+    count = 0
+    for _ in range(MAX_STATEMENTS):
+        ((handled, lanes),) = yield call("_admit_groups", MAX_NOTICES)
+        count += handled
+        if handled < MAX_NOTICES:
+            break
+    return WriteResult(count, lanes=lane_heads(lanes))
 
 
 def forget_starts() -> Operation[None]:

@@ -73,7 +73,7 @@ begin
 end $$;
 
 -- Acts on the task's notices from `first_id` on, and on its due timers. The caller has its lock.
--- Returns how many of both there were.
+-- Returns how many of both mattered, or `max_rows` if there may be more.
 create function _update_lines(task_name text, first_id bigint, max_rows integer) returns integer
 language plpgsql as $$
 declare
@@ -112,7 +112,8 @@ begin
     if returning_turns <> '{}' then
         perform _join_lines(task_name, returning_turns, true);
     end if;
-    return notices + cardinality(returning_turns);
+    return case when notices = max_rows then max_rows
+        else coalesce(cardinality(arrived), 0) + coalesce(cardinality(changed), 0) + cardinality(returning_turns) end;
 end $$;
 
 -- The same for the newest notices alone, so that a backlog of older ones hides no newcomer.
@@ -138,7 +139,7 @@ with recursive noticed as (
 )
 select task, 'notice ' || id as item, '-infinity'::timestamptz as due_at from noticed
 union all
-select task, 'job ' || job_id, blocked_until from timer;
+select task, 'job ' || job_id, blocked_until from timer where blocked_until < 'infinity';
 
 -- For the tasks that no claim keeps up with. Returns the lines that are open.
 create function _admit_groups(max_rows integer, out handled integer, out lanes json) language plpgsql @entry as $$
@@ -164,12 +165,13 @@ language plpgsql stable set enable_sort = off as $$
 begin
     return exists (
         select from _group_turn t
-        where task = task_name and queue = queue_name and needs = lane_needs and blocked_by <> 'paused' and exists (
+        where task = task_name and queue = queue_name and needs = lane_needs and blocked_until is not null and exists (
             select from _outbox e
             where stage = 'ready' and e.group_name is not null
                 and _group_lane_id(e.group_name, e.task, e.queue, e.needs)
                     = _group_lane_id(t.group_name, t.task, t.queue, t.needs)
-            order by rank, job_id offset 0));
+            order by rank, job_id offset 0)
+        order by task, blocked_until offset 0);
 end $$;
 
 -- Forgets the starts that have left their window. Returns whether more are left.

@@ -14,7 +14,7 @@ create table _group_turn (
     queue text collate "C",
     -- Why it is out of the line: paused, group_concurrency, group_rate, or that its jobs are locked.
     blocked_by text,
-    -- Null if only a notice brings it back.
+    -- When it comes back if no notice has brought it back. Null for a pause.
     blocked_until timestamptz,
     primary key (group_name, task, queue, needs)
 ) with (@busy);

@@ -150,7 +150,8 @@ begin
                 when b.blocked_by = 'group_rate' then coalesce(t.oldest_at, t.starts_at) + make_interval(secs => t.period)
                 -- A run that started before the limit was set leaves no notice of its end.
                 when b.blocked_by = 'locked' or (b.blocked_by = 'group_concurrency' and not t.are_limited)
-                    then asked_at + interval '100 ms' end as blocked_until
+                    then asked_at + interval '100 ms'
+                when b.blocked_by = 'group_concurrency' then 'infinity' end as blocked_until
         from turn t
         cross join lateral (
             select (select taken from tally)[t.number] as taken, (select last_place from tally)[t.number] as last_place,

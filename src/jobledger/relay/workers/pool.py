@@ -59,10 +59,13 @@ class Pool(ABC):
     def had_room_since(self, since: float) -> bool:
         return self._full_at < since and self.unfinished < self.slots
 
-    def prefetch(self) -> int:
-        """How many runs may wait: as many as finished just now, if they were short as well."""
+    def prefetch(self, growth: int = 1) -> int:
+        """How many runs may wait: as many as finished just now, if they were short as well.
+
+        Where claims are slower than the runs, few finish, and only `growth` lets the claims grow.
+        """
         recent = self._recent * math.exp((self._recent_at - monotonic()) / HORIZON)
-        return int(min(MAX_PREFETCH, recent, self.slots * HORIZON / self._duration))
+        return int(min(MAX_PREFETCH, growth * recent, self.slots * HORIZON / self._duration))
 
     def take_back(self, only_if_stuck: bool = False) -> list[Execution]:
         """Remove the runs that have not started; if asked, only those that will not start soon."""
