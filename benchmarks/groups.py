@@ -48,7 +48,7 @@ def start_beside_blocked_groups() -> list[float]:
     waits = []
     with bench.relay(), bench.relay():
         done = f"select sum(jobs) from {SCHEMA}.totals"
-        bench.until(lambda: bench.sql(done) == [(GROUPS,)], pause=0.2)
+        bench.until(lambda: bench.sql(done) == [(GROUPS,)], seconds=30, pause=0.2)
         for n in range(20):
             time.sleep(0.05)
             began = time.monotonic()
@@ -68,10 +68,11 @@ def drains(count: int) -> None:
 
 
 def newcomers() -> None:
-    for name, waits in (
-        ("free slot to a new group's start, behind 1,000,000", newcomers_waits()),
-        ("submit to result, beside 100,000 groups at their rate", start_beside_blocked_groups()),
+    for name, measure in (
+        ("free slot to a new group's start, behind 1,000,000", newcomers_waits),
+        ("submit to result, beside 100,000 groups at their rate", start_beside_blocked_groups),
     ):
+        waits = measure()
         bench.report(f"{name}: p50", statistics.median(waits), "ms")
         bench.report("  the slowest of 20", max(waits), "ms")
 

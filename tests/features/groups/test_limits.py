@@ -91,6 +91,21 @@ def test_any_end_frees_the_slot(declare, fill, claimer, outcome):
     assert relay.groups(9) == "a"
 
 
+def test_a_job_that_is_handed_back_uses_none_of_the_rate(ledger, declare, fill, claimer):
+    fill(declare(group_rate=(4, 100)), "a" * 12)
+    relay = claimer()
+    first, second = relay.claim(1), relay.claim(2)
+    testing.advance(ledger, 50)
+    relay.claim(1)
+    relay.end(first + second[:1], Outcome.RELEASED)
+    assert relay.groups(9) == "aa"
+    # Of the first three claims, only one start is left to leave the window.
+    testing.advance(ledger, 51)
+    assert relay.groups(9) == "a"
+    relay.end(second[1:], Outcome.RELEASED)
+    assert relay.groups(9) == ""
+
+
 def test_slots_that_died_with_a_relay_come_back(declare, fill, claimer, sql, drain):
     fill(declare(group_concurrency=2), "aaaa")
     relay = claimer()

@@ -72,6 +72,25 @@ begin
     end loop;
 end $$;
 
+-- Takes a run that never started out of its group's window. Its row is the first that is late enough:
+-- should that be another claim's, the later one still counts.
+create function _refund_start(released _group_notice) returns void language plpgsql as $$
+declare
+    asked_at timestamptz := _now();
+    later _group_start[];
+begin
+    with gone as (
+        delete from _group_start s
+        where group_name = released.group_name and task = released.task and at >= released.claimed_at + interval '25 ms'
+            and released.claimed_at + (expires_at - at) > asked_at
+        returning s as start, at, total
+    )
+    select array_agg(start order by at, total) into later from gone;
+    insert into _group_start (group_name, task, at, expires_at, total, starts)
+    select group_name, task, at, expires_at, total - 1, starts - (ordinality = 1)::integer
+    from unnest(later) with ordinality where ordinality > 1 or starts > 1;
+end $$;
+
 -- Acts on the task's notices from `first_id` on, and on its due timers. The caller has its lock.
 -- Returns how many of both mattered, or `max_rows` if there may be more.
 create function _update_lines(task_name text, first_id bigint, max_rows integer) returns integer
@@ -81,6 +100,7 @@ declare
     arrived _group_notice[];
     ended text[];
     changed text[];
+    released _group_notice[];
     returning_turns _group_notice[];
     notices integer;
 begin
@@ -90,8 +110,12 @@ begin
         returning n as notice, kind, group_name
     )
     select array_agg(notice) filter (where kind = 'ready'), array_agg(group_name) filter (where kind = 'ended'),
-        array_agg(group_name) filter (where kind = 'changed'), count(*)
-    into arrived, ended, changed, notices from heard;
+        array_agg(group_name) filter (where kind in ('changed', 'released')),
+        array_agg(notice) filter (where kind = 'released'), count(*)
+    into arrived, ended, changed, released, notices from heard;
+    if released is not null then
+        perform _refund_start(notice) from unnest(released) notice;
+    end if;
     if arrived is not null then
         perform _join_lines(task_name, arrived, false);
     end if;
@@ -101,7 +125,7 @@ begin
     end if;
 
     returning_turns := array(
-        select row(null, job_id, rank, needs, null, task, group_name, queue)::_group_notice from (
+        select row(null, job_id, rank, needs, null, task, group_name, queue, null)::_group_notice from (
             (select * from _group_turn where task = task_name and blocked_until <= asked_at
                 order by task, blocked_until limit max_rows)
             union all

@@ -50,8 +50,11 @@ begin
                 s.crashes, s.deaths, s.interruptions, s.sequence, s.started_at, null,
                 nullif(i.result, ''), nullif(i.error, ''), i.min_wait, s.due_at)::_moved_job as job
         ), freed as (
-            insert into _group_notice (kind, task, group_name)
-            select distinct 'ended', task, group_name from gone where group_limited
+            insert into _group_notice (kind, task, group_name, claimed_at)
+            select distinct 'ended', task, group_name, null::timestamptz from gone where group_limited
+            union all
+            select 'released', task, group_name, (job).started_at from gone
+            where group_limited and d.run_outcome = 'released'
         )
         select array_agg(job) into taken from gone;
         if d.stop is not null then
