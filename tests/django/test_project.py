@@ -61,7 +61,9 @@ def test_a_kill_doubles_no_write_and_django_s_pool_fails_no_job(project):
     assert task == "on_a_bare_thread" and "this thread or process is in no run" in error
 
 
-def test_the_ledger_follows_the_settings(project):
+def test_the_ledger_follows_the_settings(project, tmp_path):
+    project.environment["ROWS"] = str(rows := tmp_path / "rows.jsonl")
+    rows.write_text('{"text": "from a file"}\n')
     project.environment["MORE_SETTINGS"] = (
         "JOBLEDGER = {'schema': 'work'}\n"
         "DATABASES['default']['OPTIONS'].update(assume_role='pg_monitor', isolation_level=3)"
@@ -71,6 +73,7 @@ def test_the_ledger_follows_the_settings(project):
     owner = "select nspowner::regrole::text from pg_namespace where nspname = 'work'"
     assert project.sql(owner) == [("pg_monitor",)]
     program = """
+import os
 from django.core.management import CommandError, call_command
 from jobledger.cli import main
 from tests.django.project.notes.tasks import settings_in_force
@@ -78,6 +81,7 @@ settings_in_force.submit()
 call_command("relay", "--until-idle", "--log-level", "error")
 call_command("jobledger", "show", "1", "--json")
 call_command("jobledger", "status")
+call_command("jobledger", "submit", "once", "--from", os.environ["ROWS"])
 for name in main.commands:
     call_command("jobledger", name, "--help")
 try:
@@ -88,6 +92,7 @@ except CommandError as error:
     shown, _ = json.JSONDecoder().raw_decode(output[output.index("{") :])
     assert shown["job"]["result"] == ["pg_monitor", "repeatable read"]
     assert output.count("Usage: manage.py jobledger") == len(main.commands)
+    assert project.sql("select task from work.jobs where state = 'pending'") == [("once",)]
     assert "leave out --url" in output
     assert "there is no job 9" in project.run("jobledger", "show", 9, exits=1)
 

@@ -1,5 +1,6 @@
 import re
 
+from asgiref.sync import async_to_sync
 from django.contrib.auth.models import User
 from django.core import mail
 from django.test import Client, TestCase, TransactionTestCase
@@ -46,6 +47,8 @@ class RelayTests(Ordering, TransactionTestCase):
         self.assertEqual(client.get("/jobs/").status_code, 403)
 
         client.force_login(User.objects.create_user("clerk", is_staff=True))
+        self.async_client.cookies = client.cookies
+        self.assertContains(async_to_sync(self.async_client.get)("/jobs/"), "clerk")
         style = client.get("/jobs/static/style.css")
         self.assertEqual(style["Content-Type"], "text/css; charset=utf-8")
         page = client.get("/jobs/repairs/cancel", {"subject": job.id}).text
