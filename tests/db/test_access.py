@@ -121,6 +121,7 @@ def test_reader_sees_everything_but_payloads(role, schema, sql, secrets, cli):
         probe = "select from jobs where concat(args, result, error) ~ %s"
         assert connection.execute(probe, [SECRET]).fetchall() == []
         assert callable_entries(connection) == {
+            "_list_relatives",
             "describe_ledger",
             "_is_migrated",
             "_find_token",
