@@ -67,7 +67,7 @@ def main() -> None:
         for title, file, more in [
             ("JSON Lines", "out.jsonl", ()),
             ("CSV", "out.csv", ()),
-            ("JSON Lines, by a filter", "out.jsonl", ("--task", "on_coroutine")),
+            ("JSON Lines, by a filter", "out.jsonl", ("--accepted-since", "1d")),
         ]:
             measure(f"export, {title}", "export", "--batch", "b", "--to", folder / file, *more)
             with (folder / file).open("rb") as written:
