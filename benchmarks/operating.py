@@ -1,18 +1,14 @@
-"""What an operator's questions cost in a large ledger; importing; and pruning beside a relay."""
+"""What an operator's questions cost in a large ledger, and pruning beside a relay."""
 
-import json
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 
 from benchmarks import bench
 from benchmarks.history import JOBS, SETTLED, add_settled, drain_backlog
 from benchmarks.shells import command, run_command, server
-from benchmarks.submitting import bulk_rate
-from benchmarks.workload import SCHEMA, TEXT, on_coroutine
+from benchmarks.workload import SCHEMA, on_coroutine
 
-LINES = 1_000_000
 QUESTIONS = {
     "a job by ID": "jobs where id = 2500000",
     "jobs by key": "jobs where key = 'key-500'",
@@ -54,24 +50,6 @@ def time_questions() -> None:
     report_time("1,000,000 pending: queues", ask("queues"))
 
 
-def time_import() -> None:
-    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-        file.writelines(json.dumps({"n": n, "text": TEXT}) + "\n" for n in range(LINES))
-        file.flush()
-        before = bulk_rate(LINES // 2)
-        bench.reset()
-        began = time.perf_counter()
-        peak = bench.peak_megabytes(
-            command("submit", "on_coroutine", "--from", file.name, "--batch", "import")
-        )
-        rate = LINES / (time.perf_counter() - began)
-    if bench.sql(f"select count(*) from {SCHEMA}._job") != [(LINES,)]:
-        raise RuntimeError("the import is incomplete")
-    bench.report("jobledger submit, 1,000,000 lines", rate)
-    bench.report("  of submit_many's rate", 100 * rate / before, "%")
-    bench.report("  its peak memory", peak, "MB")
-
-
 def time_pruning() -> None:
     bench.reset()
     add_settled(1_000_000)
@@ -91,5 +69,4 @@ def time_pruning() -> None:
 
 def main() -> None:
     time_questions()
-    time_import()
     time_pruning()

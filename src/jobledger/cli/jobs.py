@@ -67,6 +67,7 @@ def jobs(
         raise SystemExit(130)
     if after:
         output.print_more(f"--after {after}")
+        click.echo("`jobledger export` writes them all, with arguments and results.", err=True)
 
 
 def _print_jobs(found: "list[jobledger.admin.JobSummary]") -> None:

@@ -46,6 +46,9 @@ def test_json_lines_have_every_member_in_order(ledger, sql, check, command, drai
     assert command("export", "--batch", "b").stdout == written
     assert command("export", "--task", "check").stdout.count("\n") == 2102
     assert batch.export(io.BytesIO(), state="failed") == 1
+    listed = command("jobs", "--batch", "b", "--json")
+    assert len(json.loads(listed.stdout)) == 50 and "There are more" in listed.stderr
+    assert "jobledger export" in listed.stderr
 
 
 @pytest.mark.parametrize("name", ["out.csv", "out.tsv", "out.jsonl"])
