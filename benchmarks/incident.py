@@ -9,7 +9,7 @@ from functools import partial
 
 from prometheus_client import generate_latest
 
-from benchmarks import bench
+from benchmarks import bench, dashboard
 from benchmarks.workload import SCHEMA, ledger, on_coroutine
 from jobledger import Ledger
 from jobledger.engine.settle.lookups import RELEASE
@@ -197,8 +197,10 @@ def time_keeping() -> None:
 def main() -> None:
     time_keeping()
     time_failures()
+    dashboard.time_failures()
     bench.reset()
     for first in range(1, SETTLED + PENDING, CHUNK):
         add_chunk(first)
     finish()
     time_questions()
+    dashboard.time_pages()

@@ -34,7 +34,7 @@ def server(*target: str) -> Iterator[Callable[..., bytes]]:
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         connection.request(method, path, data, {"Authorization": f"Bearer {TOKEN}"})
         response = connection.getresponse()
-        if response.status >= 300:
+        if response.status >= 400:
             raise RuntimeError(f"{path} answered {response.status}")
         return response.read()
 

@@ -48,8 +48,13 @@ GET /static/*                                               anyone
 GET /sign-in                                                anyone
 POST /sign-in                                               read repair
 POST /sign-out                                              metrics read repair submit agent signal
-GET /                                                       read repair
+GET /                                                       read repair !
 GET /find                                                   read repair
+GET /errors                                                 read repair !
+GET /tasks                                                  read repair
+GET /tasks/timings?name=leaky                               read repair !
+GET /groups                                                 read repair
+GET /jobs/{id}/{kind}                                       read repair !
 GET /jobs                                                   read repair !
 GET /jobs/{id}                                              read repair !
 GET /faults                                                 read repair
@@ -58,9 +63,17 @@ GET /relays                                                 read repair
 GET /batches                                                read repair
 GET /batches/{id}                                           read repair
 GET /schedules                                              read repair
-GET /audit                                                  read repair
+GET /audit                                                  read repair !
 GET /repairs/{action}                                       repair
 POST /repairs/{action}                                      repair
+GET /repairs/many/{action}                                  repair
+POST /repairs/many/{action}                                 repair
+GET /repairs/mend/{id}                                      repair !
+POST /repairs/mend/{id}                                     repair !
+GET /groups/limits                                          repair
+POST /groups/limits                                         repair
+GET /submit                                                 submit+repair
+POST /submit                                                submit+repair
 """
 
 # A view's name, or a call. Job 1 has failed, and job 2 is done. Every try is rolled back.
@@ -262,7 +275,7 @@ def test_a_route(http, route, allowed, is_secret):
 
 class StandIns(dict):
     def __missing__(self, name):
-        return {"incarnation": uuid.UUID(int=1), "action": "pause"}.get(name, 1)
+        return {"incarnation": uuid.UUID(int=1), "action": "pause", "kind": "steps"}.get(name, 1)
 
 
 @pytest.mark.parametrize(("thing", "allowed", "is_secret"), parse(SQL))

@@ -133,6 +133,8 @@ def test_paging_finds_what_the_view_holds(ledger, sql, tune, scan):
         (JobFilters(key="k0", queue="q"), "key = 'k0' and queue = 'q'"),
         (JobFilters(event_id="e", key="k1"), "event_id = 'e' and key = 'k1'"),
         (JobFilters(waiting_on="behind"), "waiting_on ~ '^behind'"),
+        (JobFilters(id=[1, 2, 10**9]), "id in (1, 2)"),
+        (JobFilters(id=1, event_id="other"), "false"),
         (JobFilters(queue="default"), "queue = 'default'"),
     ]:
         expected = [row.id for row in sql(f"select id from jobs where {where} order by id")]

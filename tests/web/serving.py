@@ -22,6 +22,10 @@ from tests.waiting import wait_until
 TOKEN = "a-token-for-tests"
 BEARER = {"Authorization": f"Bearer {TOKEN}"}
 PREFIX = "/ops/ledger"
+PAGES = [
+    *("/", "/errors", "/tasks", "/jobs", "/faults", "/batches", "/groups", "/keys"),
+    *("/schedules", "/relays", "/audit"),
+]
 SERVE = [sys.executable, "-m", "jobledger", "serve"]
 
 

@@ -5,9 +5,7 @@ import time
 
 import pytest
 
-from tests.web.serving import BEARER, PREFIX, TOKEN, Client, mounted, serving
-
-PAGES = ["/", "/jobs", "/faults", "/keys", "/relays", "/batches", "/schedules", "/audit"]
+from tests.web.serving import BEARER, PAGES, PREFIX, TOKEN, Client, mounted, serving
 
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Bearer wrong", f"Basic {TOKEN}", "Bearer é"])
@@ -28,7 +26,7 @@ def test_pages_forbid_inline_code_frames_and_caches(client):
         assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy
         assert "unsafe" not in policy
         assert response.headers["cache-control"] == "no-store"
-        assert not re.search(r'(href|src|action)="(?!/\w|/["?])', response.text)
+        assert not re.search(r'(href|src|action)="(?!/\w|/["?]|#)', response.text)
 
 
 def test_signing_in_and_out(client):
@@ -112,10 +110,17 @@ def test_a_token_given_as_the_name_is_not_stored(client, sql):
         ("/jobs/999999", 404, "no job 999999"),
         ("/jobs/seven", 400, "whole number"),
         (f"/jobs/{2**63}", 400, "whole number"),
-        ("/jobs?state=lost", 400, "must be one of"),
+        ("/jobs?state=lost", 400, "no state"),
         ("/jobs?key=%00", 400, "NUL"),
         ("/jobs?after=x", 400, "not a place"),
         ("/jobs?batch_id=%C2%B2", 400, "whole number"),
+        ("/jobs?task=nowhere", 400, "no task"),
+        ("/jobs?has=7", 400, "as in customer=7"),
+        ("/jobs?since=soon", 400, "neither an age"),
+        ("/jobs/1/other", 400, "must be one of"),
+        ("/tasks/timings?name=nowhere", 400, "no task"),
+        ("/repairs/many/cancel", 400, "Tick some jobs"),
+        ("/repairs/many/cancel?state=done", 400, "changes no job"),
         ("/keys?after=%00", 400, "NUL"),
         ("/audit?after=-1", 400, "whole number"),
         ("/?span=year", 400, "must be one of"),
@@ -137,6 +142,7 @@ def test_a_bad_address_names_its_cause(client, path, status, cause):
         ("retry?subject=x", "", 400),
         ("retry?subject=999999", "", 404),
         ("declare_dead?subject=x", "", 400),
+        ("many/cancel?state=pending", "", 400),
         ("pause", "", 400),
         ("pause?subject=refused", "\0", 400),
         ("pause?subject=refused", "x" * 70_000, 413),

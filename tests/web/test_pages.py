@@ -23,6 +23,9 @@ def test_the_search_box_finds_an_event_id_a_task_and_a_numeric_key(client, ledge
     for text in ("987654321", "order:7%268", "sought", f"%23{job.id}"):
         found = client.get(f"/find?q={text}", BEARER).headers["location"]
         assert "sought" in client.get(found, BEARER).text
+    ledger.ref("t").using(key=str(job.id)).submit()
+    both = client.get(f"/find?q={job.id}", BEARER).text
+    assert f'href="/jobs/{job.id}"' in both and f'href="/jobs?key={job.id}"' in both
 
 
 def test_keys_and_audit_page_through_everything(client, ledger, sql):
@@ -65,7 +68,7 @@ def test_an_agent_is_declared_dead_and_its_held_job_cancelled(ledger):
         assert "gpu-7" in page(declare_dead)
         assert client.post(PREFIX + declare_dead, BEARER).status == 303
         cancel = f"{PREFIX}/repairs/cancel?subject={job.id}"
-        wait_until(lambda: f'formaction="{cancel}"' in page("/faults"))
+        wait_until(lambda: f'formaction="{cancel}&amp;revision=' in page("/faults"))
         assert client.post(cancel, BEARER).headers["location"] == f"{PREFIX}/faults"
     assert job.snapshot().state == "cancelled"
 

@@ -5,7 +5,7 @@
 create type _job_filter as (
     state text[], task text[], queue text[], key text[], event_id text[], batch_id bigint[], parent_id bigint[],
     "group" text[], fingerprint text[], audit_id bigint[], waiting_on text[], since timestamptz, until timestamptz,
-    accepted_since timestamptz, accepted_until timestamptz, args jsonpath[], context jsonpath[], has jsonpath[],
+    accepted_since timestamptz, accepted_until timestamptz, args jsonpath[], context jsonpath[], has jsonpath[], id bigint[],
     -- The columns of `queues` that a pending match can count in, if not all. Empty if none can match.
     stages text[], settled_states text[], needs_run boolean
 );
@@ -134,7 +134,9 @@ create function _find_candidates(
 ) language plpgsql stable as $$
 begin
     lowest := 0;
-    if f.event_id is not null then
+    if f.id is not null then
+        ids := array(select given from unnest(f.id) given where given < below);
+    elsif f.event_id is not null then
         ids := array(select id from (select id from _job where event_id = any(f.event_id) offset 0) j where id < below);
     elsif f.key is not null then
         ids := array(select j.id from unnest(f.key) as w (value), lateral (

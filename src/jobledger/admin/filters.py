@@ -46,6 +46,7 @@ MAX_CHOICES = 1000
 class JobFilters(TypedDict, total=False):
     """A job must match every filter, and any one of a list. None matches all."""
 
+    id: Ids
     state: Texts
     task: Texts
     queue: Texts
@@ -159,7 +160,7 @@ def refuse_unknown(what: str, name: str, known: Collection[str]) -> InvalidReque
 
 
 def _check_one(name: str, value: Any) -> Any:
-    if name in ("batch_id", "parent_id", "audit_id"):
+    if name in ("id", "batch_id", "parent_id", "audit_id"):
         return check_id(name, value)
     text = check_text(name, value, 1024)
     word = text.strip().lower()

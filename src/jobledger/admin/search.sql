@@ -24,6 +24,7 @@ begin
             select from _job j
             where j.id = c.id and coalesce(j.task = any(f.task), true)
                 and coalesce(coalesce(nullif(j.queue, ''), 'default') = any(f.queue), true)
+                and (f.event_id is null or j.event_id = any(f.event_id))
                 and (f.key is null or j.key = any(f.key)) and (f.batch_id is null or j.batch_id = any(f.batch_id))
                 and (f.parent_id is null or j.parent_id = any(f.parent_id))
                 and (f."group" is null or j.group_name = any(f."group"))

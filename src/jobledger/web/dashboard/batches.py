@@ -1,15 +1,9 @@
 """What the page of one batch reads."""
 
-import re
-from collections.abc import Mapping
-from typing import Any
-
 from jobledger.admin import Admin
-from jobledger.errors import InvalidRequest
+from jobledger.web.dashboard.params import Context, Params, parse_id
 
 
-def batch(admin: Admin, params: Mapping[str, str]) -> dict[str, Any]:
-    if not re.fullmatch(r"[0-9]{1,19}", given := params["id"]):
-        raise InvalidRequest(f"a batch ID must be a whole number above 0, not {given!r}")
-    progress = admin.batch_progress(int(given))
+def batch(admin: Admin, params: Params) -> Context:
+    progress = admin.batch_progress(parse_id("a batch ID", params["id"]))
     return progress._asdict() | {"causes": admin.batch_causes(progress.batch.id)}

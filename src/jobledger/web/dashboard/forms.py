@@ -9,17 +9,19 @@ from starlette.responses import RedirectResponse, Response
 from jobledger.web.dashboard.rendering import local_path, prefix_of
 
 MAX_FORM_BYTES = 64 * 1024
+# For a form that can hold a job's arguments, whose every byte a browser may send as three.
+MAX_JSON_FORM_BYTES = 32 * 1024 * 1024
 
 
-async def read_form(request: Request) -> dict[str, str]:
+async def read_form(request: Request, max_bytes: int = MAX_FORM_BYTES) -> dict[str, str]:
     """The fields of a form that one of our own pages posted."""
     if request.headers.get("sec-fetch-site", "same-origin") not in ("same-origin", "none"):
         raise HTTPException(403, "This form was sent from another site. Nothing was changed.")
-    body = b""
+    body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_FORM_BYTES:
-            raise HTTPException(413, f"A form may hold {MAX_FORM_BYTES:,} bytes at most.")
+        if len(body) > max_bytes:
+            raise HTTPException(413, f"A form may hold {max_bytes:,} bytes at most.")
     return dict(parse_qsl(body.decode(errors="replace")))
 
 

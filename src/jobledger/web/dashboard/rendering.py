@@ -1,20 +1,19 @@
 """Links, and responses from templates, in which a job's text can only ever be text."""
 
-import json
-import re
-from datetime import datetime, timedelta
+from collections.abc import Iterator
+from datetime import datetime
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markupsafe import Markup
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 
-# The most that is shown of one argument list, result or error.
-SHOWN_CHARACTERS = 20_000
+from jobledger.admin import JobRow
+from jobledger.web.dashboard.filters import LABELS
+from jobledger.web.dashboard.formats import FILTERS, escape_controls
 
-_HEADERS = {
+HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; script-src 'self'; img-src 'self'; "
         "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -24,9 +23,24 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-# Control characters, marks that reverse the text after them, and lone surrogates.
-_UNSHOWABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
+
+def _is_retryable(job: JobRow) -> bool:
+    is_stuck = (job.waiting_on or "").startswith(("held", "backoff"))
+    return is_stuck or job.state in ("failed", "cancelled")
+
+
+_templates = Environment(
+    loader=PackageLoader(__package__),
+    autoescape=True,
+    finalize=escape_controls,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_templates.filters.update(FILTERS)
+_templates.tests["retryable"] = _is_retryable
+_templates.globals["filter_labels"] = LABELS
 
 
 def prefix_of(request: Request) -> str:
@@ -39,74 +53,27 @@ def local_path(path: str) -> str:
     return "/" + quote(path.lstrip("/"), safe="/?&=%+")
 
 
-def render(request: Request, template: str, status: int = 200, **context: Any) -> Response:
+def address(path: str, /, **query: Any) -> str:
+    """A list repeats its name, and an empty value is left out."""
+    given = {
+        name: value.isoformat(" ") if isinstance(value, datetime) else value
+        for name, value in query.items()
+        if value not in (None, "", [])
+    }
+    return f"{path}{'?' if given else ''}{urlencode(given, doseq=True)}"
+
+
+def render_pieces(request: Request, template: str, **context: Any) -> Iterator[str]:
     prefix = prefix_of(request)
 
-    def link(path: str, **query: Any) -> str:
-        given = {name: value for name, value in query.items() if value not in (None, "")}
-        return f"{prefix}{path}{'?' if given else ''}{urlencode(given)}"
+    def link(path: str, /, **query: Any) -> str:
+        return prefix + address(path, **query)
 
     path = quote(request.scope["path"]).removeprefix(prefix)
     here = f"{path}?{request.query_params}".rstrip("?")
-    page = _templates.get_template(f"{template}.html").render(
-        context, link=link, here=here, path=path
-    )
-    return HTMLResponse(page, status, _HEADERS)
+    page = _templates.get_template(f"{template}.html")
+    return page.generate(context, link=link, here=here, path=path)
 
 
-def _escape_controls(value: object) -> object:
-    if value is None:
-        return ""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return _UNSHOWABLE.sub(lambda found: ascii(found[0])[1:-1], value)
-    return value
-
-
-def _shorten(text: str) -> str:
-    if len(text) <= SHOWN_CHARACTERS:
-        return text
-    half = SHOWN_CHARACTERS // 2
-    gap = f"{len(text) - 2 * half:,} characters left out; `jobledger show ID --json` has them all"
-    return f"{text[:half]}\n… {gap} …\n{text[-half:]}"
-
-
-def _pretty(value: object) -> str:
-    flat = json.dumps(value, ensure_ascii=False)
-    if len(flat) < SHOWN_CHARACTERS:
-        return _shorten(json.dumps(value, ensure_ascii=False, indent=2))
-    return _shorten(flat)
-
-
-def _span(length: timedelta) -> str:
-    seconds = abs(length.total_seconds())
-    for unit, size in _UNITS:
-        if seconds >= 2 * size:
-            return f"{seconds // size:,.0f} {unit}"
-    return f"{seconds:.0f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
-
-
-def _ago(at: datetime, now: datetime) -> str:
-    if abs(now - at) < timedelta(seconds=1):
-        return "now"
-    return f"{_span(now - at)} ago" if at < now else f"in {_span(now - at)}"
-
-
-_templates = Environment(
-    loader=PackageLoader(__package__),
-    autoescape=True,
-    finalize=_escape_controls,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_templates.filters.update(
-    ago=_ago,
-    first_line=lambda text: (text or "").partition("\n")[0],
-    number="{:,}".format,
-    pretty=_pretty,
-    shorten=_shorten,
-    span=_span,
-    utc=lambda at: f"{at:%Y-%m-%d %H:%M:%S} UTC",
-    words=lambda word: word.replace("_", " "),
-)
+def render(request: Request, template: str, status: int = 200, **context: Any) -> Response:
+    return HTMLResponse("".join(render_pieces(request, template, **context)), status, HEADERS)

@@ -1,0 +1,74 @@
+"""Work that may be long. Its page is sent piece by piece, and so shows how far it has come."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextvars import copy_context
+from threading import Event, Thread
+from typing import Any
+
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from jobledger.errors import LedgerError
+from jobledger.web.dashboard.rendering import HEADERS
+
+STEP_SECONDS = 0.5
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class Work:
+    """Calls the function with this object, in a thread that acts for the same operator."""
+
+    def __init__(self, function: Callable[["Work"], Any]) -> None:
+        self.abandoned = Event()
+        self._progress = "Searching", 0.0
+        self._outcome: Future[Any] = Future()
+        Thread(target=copy_context().run, args=(self._run, function), daemon=True).start()
+
+    def _run(self, function: Callable[["Work"], Any]) -> None:
+        try:
+            self._outcome.set_result(function(self))
+        except Exception as error:
+            self._outcome.set_exception(error)
+
+    def on_search(self, share: float) -> None:
+        """A search ends once no one waits for it."""
+        if self.abandoned.is_set():
+            raise _Abandoned
+        self._progress = "Searching", share
+
+    def on_progress(self, done: int, total: int) -> None:
+        """A repair that has begun goes on to its end."""
+        self._progress = f"{done:,} of {total:,} jobs", done / total
+
+    def ends_within(self, seconds: float) -> bool:
+        return bool(wait([self._outcome], seconds).done)
+
+    def steps(self) -> Iterator[tuple[str, float]]:
+        """What it is doing and the share that is done, again and again until it ends."""
+        while not self._outcome.done():
+            yield self._progress
+            self.ends_within(STEP_SECONDS)
+
+    def result(self) -> Any:
+        return self._outcome.result()
+
+    def error(self) -> str | None:
+        error = self._outcome.exception()
+        return str(error) if isinstance(error, LedgerError) else None
+
+
+class ProgressResponse(StreamingResponse):
+    def __init__(self, work: Work, pieces: Iterator[str]) -> None:
+        # Without this header, nginx holds the pieces back.
+        super().__init__(pieces, 200, HEADERS | {"X-Accel-Buffering": "no"}, "text/html")
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._work.abandoned.set()
