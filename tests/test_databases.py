@@ -12,6 +12,7 @@ from sqlalchemy.orm import Session, sessionmaker
 from jobledger import InvalidRequest, JobNotFound, Ledger, current_run
 from jobledger.testing import advance, drain, submitted, temporary_ledger
 from tests.commands import invoke
+from tests.waiting import wait_until
 
 
 @pytest.fixture
@@ -162,6 +163,33 @@ def test_a_schedule_fires_on_each_database_unless_it_names_one(ledger, eu, eu_ur
         advance(served, 10**9)
         served.relay().run(until_idle=True)
     assert [sorted(tasks_in(each)) for each in (eu, us)] == [["each", "in eu"], ["each", "in us"]]
+
+
+def test_a_schedule_s_database_is_known_under_another_address(ledger, eu, eu_url):
+    eu.schedule("own", ledger.ref("in eu").request(), every=10**9)
+    ledger.relay().run(until_idle=True)
+    assert ledger.schedules.list() == []
+    ledger.configure(f"{eu_url}{'&' if '?' in eu_url else '?'}hostaddr=127.0.0.1")
+    ledger.relay().run(until_idle=True)
+    advance(ledger, 10**9)
+    assert tasks_in(eu) == ["in eu"]
+
+
+def test_a_named_database_that_is_away_is_reported_and_asked_again(
+    ledger, add, postgres_url, new_database, caplog, tune
+):
+    tune(ask_named_database_every=0.05)
+    url = new_database()
+    ledger.on(url).schedule("own", add.request(1), every=10**9)
+    allow = f"alter database {make_url(url).database} allow_connections %s"
+    caplog.set_level("INFO")
+    with psycopg.connect(postgres_url, autocommit=True) as admin:
+        admin.execute(allow % "false")
+        with ledger.relay():
+            assert add.submit(1).result(20) == 1
+            admin.execute(allow % "true")
+            wait_until(lambda: "schedule 'own' names another database" in caplog.text)
+    assert caplog.text.count("schedule 'own' does not fire here until") == 1
 
 
 def test_a_test_can_move_each_of_them(ledger, add, eu_url, postgres_url):

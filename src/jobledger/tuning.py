@@ -28,6 +28,8 @@ class Tuning:
     max_survey_gap: float = 0.7
     reconcile_every: float = 5.0
     declare_schedules_every: float = 3.0
+    # While a database that a schedule names cannot say whether it is the relay's own.
+    ask_named_database_every: float = 30.0
     retention_every: float = 2.0
     fork_check_timeout: float = 3.0
     # For each lifespan's code after its `yield`.

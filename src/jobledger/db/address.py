@@ -58,6 +58,8 @@ class Address:
         self.settings: dict[str, Any] = _DEFAULTS
         self._adopt(_settings(source))
         self.engine: Any = source if hasattr(source, "pool") or callable(source) else None
+        # Other places that have been found to lead to the same database.
+        self.aliases: set[tuple[str, ...]] = set()
         # Whether a statement has gone unanswered, and so may have left its backend behind.
         self.has_timed_out = False
         # The shortest time that any statement has taken, in seconds.

@@ -88,7 +88,19 @@ class Database:
         return other
 
     def has_address_of(self, other: "Database") -> bool:
-        return (self.schema, self.address.place) == (other.schema, other.address.place)
+        """Or one that `other` has learnt to be its own."""
+        if self.schema != other.schema:
+            return False
+        return (
+            place := self.address.place
+        ) == other.address.place or place in other.address.aliases
+
+    def learn_if_same(self, other: "Database") -> bool:
+        """Ask both servers whether the two addresses lead to one database."""
+        with closing(other.connection()) as theirs, closing(self.connection()) as ours:
+            if is_same := _read_identity(theirs) == _read_identity(ours):
+                ours.address.aliases.add(theirs.address.place)
+        return is_same
 
     def configure(self, source: "Source | dict[str, Any] | None") -> None:
         with self._lock:

@@ -10,6 +10,7 @@ from jobledger.db.operation import Operation, Rows, call
 from jobledger.engine.settle.writing import WriteResult
 from jobledger.engine.store import BackgroundWork, Store
 from jobledger.features.schedules.firing import Firer
+from jobledger.features.schedules.placement import Placement
 from jobledger.features.schedules.schedule import Definition, declared_in
 from jobledger.tuning import tuning
 
@@ -29,7 +30,7 @@ def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
 
 class Scheduler:
     def __init__(self, store: Store) -> None:
-        self._store, self.firer = store, Firer()
+        self._store, self._placement, self.firer = store, Placement(store), Firer()
         self._due, self._declared = 0.0, 0
         # What the database last said of each declaration.
         self._standings: dict[str, str] = {}
@@ -38,6 +39,7 @@ class Scheduler:
         return WriteResult(len((yield from self.firer.fire_due())))
 
     def fire_declared(self) -> Operation[WriteResult]:
+        self._placement.find_out()
         written, asked = WriteResult(), monotonic()
         definitions = dict(declared_in(self._store))
         if not definitions or (asked < self._due and len(definitions) == self._declared):
