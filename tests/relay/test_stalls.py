@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import threading
 
 import pytest
@@ -146,7 +147,7 @@ def test_a_blocked_loop_stops_nothing_but_its_own_handlers(ledger, sql, faults, 
         unblock.set()
 
 
-def test_repeats_of_one_failure_are_summed_up(ledger, drain, caplog, tune):
+def test_repeats_of_one_failure_are_summed_up(ledger, drain, caplog, tune, sql):
     tune(summarise_failures_every=3600, stalled_after=60, loop_blocked_after=60)
 
     @ledger.task
@@ -164,3 +165,5 @@ def test_repeats_of_one_failure_are_summed_up(ledger, drain, caplog, tune):
     assert sum("KeyError: 'rare'" in line for line in lines) == 1
     assert lines[-1].startswith("declined: fatal: Fail, on a last attempt, in 480 more runs")
     assert len(lines) == LOGGED_IN_FULL + 2
+    views = re.findall(r"`(\w+)`", lines[-1])
+    assert views and all("declined" in str(sql(f"table {view}")) for view in views)
