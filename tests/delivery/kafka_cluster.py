@@ -4,7 +4,7 @@ import ctypes
 from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_void_p
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition, cimpl
+from confluent_kafka import Consumer, TopicPartition, cimpl
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from tests.waiting import wait_until
@@ -20,7 +20,8 @@ class Cluster:
         """Every record, in each partition's order."""
         settings = {"bootstrap.servers": self.servers, "group.id": topic, "fetch.wait.max.ms": 10}
         consumer = Consumer(settings | {"enable.partition.eof": True, "enable.auto.commit": False})
-        consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in range(PARTITIONS)])
+        # A logical offset would be looked up, half a second later.
+        consumer.assign([TopicPartition(topic, n, 0) for n in range(PARTITIONS)])
         records, ended = [], set()
 
         def read_more():

@@ -25,18 +25,28 @@ from tests.waiting import wait_until
 
 REAL = os.environ.get("KAFKA_TEST_SERVERS")
 QUICK = {"reconnect.backoff.max.ms": 100, "retry.backoff.ms": 10, "retry.backoff.max.ms": 100}
+QUICK |= {"reconnect.backoff.ms": 10, "topic.metadata.refresh.interval.ms": 100}
+
+
+@pytest.fixture(scope="module")
+def brokers():
+    """Shared, since one can take a second to close."""
+    with closing(MockCluster()) as cluster:
+        yield cluster
 
 
 @pytest.fixture
-def mock(name):
-    with closing(MockCluster()) as cluster:
-        cluster.create(name)
-        yield cluster
+def mock(brokers, name):
+    brokers.create(name)
+    return brokers
 
 
 @pytest.fixture(params=["mock", "real"] if REAL else ["mock"])
 def cluster(request, name):
-    with closing(MockCluster() if request.param == "mock" else RealCluster(REAL)) as cluster:
+    if request.param == "mock":
+        yield request.getfixturevalue("mock")
+        return
+    with closing(RealCluster(REAL)) as cluster:
         cluster.create(name)
         yield cluster
 
@@ -105,7 +115,7 @@ def test_a_leader_that_goes_down_costs_no_attempt_and_no_copy(mock, sender, name
 
 
 def test_a_relay_outlasts_the_whole_cluster(mock, ledger, sql, name):
-    ledger.subscribe("s", "t", Kafka(mock.servers, name, config=QUICK, timeout=2, backoff=0))
+    ledger.subscribe("s", "t", Kafka(mock.servers, name, config=QUICK, timeout=1, backoff=0))
     done = "select id from jobs where task = 'deliver:s' and state = 'done'"
     with ledger.relay():
         ledger.publish("t", 0, key="k")
@@ -113,7 +123,7 @@ def test_a_relay_outlasts_the_whole_cluster(mock, ledger, sql, name):
         with mock.down(*BROKERS):
             for number in (1, 2, 3):
                 ledger.publish("t", number, key="k")
-            wait_until(lambda: sql("select job_id from runs where error is not null"))
+            wait_until(lambda: sql("select id from jobs where failures > 0 and state = 'pending'"))
             assert len(sql(done)) == 1
         wait_until(lambda: len(sql(done)) == 4)
     arrived = [int(record.value()) for record in mock.read(name)]

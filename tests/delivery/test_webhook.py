@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 import pytest
 import standardwebhooks
+import trustme
 from aiohttp import web
 
 from jobledger.delivery import Webhook
@@ -18,6 +19,7 @@ from tests.delivery.sending import (
     message,
 )
 from tests.delivery.servers import HOST, PASSWORD, HttpReceiver
+from tests.web.tls_proxy import forward, listening, tls_proxy
 
 SECRET = "whsec_" + base64.b64encode(bytes(range(32))).decode()
 OTHER_SECRET = "whsec_" + base64.b64encode(bytes(range(1, 25))).decode()
@@ -120,7 +122,10 @@ def test_a_silent_receiver_times_out(sender, receiver):
 
 
 @pytest.mark.parametrize("chunks", [0, 10_000], ids=["stalled", "huge"])
-def test_a_body_without_end_is_dropped_and_the_status_counts(sender, receiver, webhook, chunks):
+def test_a_body_without_end_is_dropped_and_the_status_counts(
+    sender, receiver, webhook, chunks, monkeypatch
+):
+    monkeypatch.setattr("jobledger.delivery.webhook.MAX_RESPONSE_SECONDS", 60 if chunks else 0.05)
     written = []
 
     async def endless(request):
@@ -197,6 +202,42 @@ def test_https_asks_for_a_tunnel_and_never_goes_round_the_proxy(sender, receiver
     plain = Webhook(receiver.url, secret=SECRET, proxy=url)
     assert "Cannot connect" in str(sender.failure(plain))
     assert receiver.requests == []
+
+
+def test_a_relay_delivers_through_a_tunnel(ledger, receiver, python, tmp_path):
+    """In a process of its own, since the client reads the trusted certificates at import."""
+    program = """
+        import os
+        from jobledger import Ledger
+        from jobledger.delivery import Webhook
+
+        ledger = Ledger(schema=os.environ["SCHEMA"])
+        for number, proxy in enumerate(os.environ["PROXIES"].split()):
+            webhook = Webhook(os.environ["HOOK"], secret=os.environ["SECRET"], proxy=proxy)
+            ledger.subscribe(f"s{number}", "t", webhook)
+        ledger.publish("t", 7)
+        ledger.relay().run(until_idle=True)
+        ledger.close()
+    """
+    authority, asked = trustme.CA(), []
+    authority.cert_pem.write_to_path(trusted := tmp_path / "authority.pem")
+
+    async def tunnel(reader, writer):
+        asked.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await forward(port, reader, writer)
+
+    with (
+        tls_proxy(receiver.port, authority) as port,
+        listening(tunnel) as plain,
+        tls_proxy(plain, authority) as secure,
+    ):
+        proxies = f"http://me:{PASSWORD}@{HOST}:{plain} https://me:{PASSWORD}@{HOST}:{secure}"
+        hook = f"https://{HOST}:{port}{TARGET}"
+        python(program, HOOK=hook, SECRET=SECRET, PROXIES=proxies, SSL_CERT_FILE=str(trusted))
+    assert [(each.target, verify(each)["data"]) for each in receiver.requests] == [(TARGET, 7)] * 2
+    assert not any("proxy-authorization" in each.headers for each in receiver.requests)
+    assert [head.split()[:2] for head in asked] == [[b"CONNECT", f"{HOST}:{port}".encode()]] * 2
 
 
 @pytest.mark.parametrize("proxy", ["", 3128, f"socks5://{HOST}", f"http://me:1/{PASSWORD}@{HOST}"])

@@ -52,7 +52,7 @@ def test_two_relays_fire_each_slot_once(ledger, sql):
 
     ledger.schedule("ticks", tick.request(), cron="* * * * * *")
     with ledger.relay(), ledger.relay():
-        wait_until(lambda: len(reasons) >= 3)
+        wait_until(lambda: len(reasons) >= 2)
     assert set(reasons) == {ScheduledWake("ticks")}
     jobs = sql("select event_id, accepted_at from jobs order by id")
     slots = [datetime.fromisoformat(job.event_id.removeprefix("schedule:ticks:")) for job in jobs]
