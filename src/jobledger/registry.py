@@ -159,6 +159,12 @@ class Registry:
         """Where a feature keeps its own declarations, by name."""
         return self._by_type.setdefault(kind, {})
 
+    def check_arguments(self, task: str, arguments: str) -> str:
+        """As a relay would read them, where this process knows the task."""
+        if spec := self.tasks.get(task):
+            spec.decode(arguments)
+        return arguments
+
     def result_codec(self, task: str, result: str) -> Codec:
         """By the task's annotation, where this process knows the task."""
         spec = self.tasks.get(task)

@@ -1,3 +1,7 @@
+import sys
+from types import SimpleNamespace
+
+
 def test_a_schedule_s_life(cli, ledger, echo, drain):
     drain()
     put = "schedules", "put", "a\x1b[2J", "echo", "--args", '{"value": "hi"}', "--key", "k"
@@ -44,3 +48,16 @@ def test_bad_puts_store_nothing(cli, ledger, echo, drain):
     assert "did you mean 'echo'" in cli(*mistyped, code=2)
     assert ledger.schedules.list() == []
     assert "created" in cli(*mistyped, "--new")
+
+
+def test_with_the_app_a_put_checks_the_arguments(cli, ledger, add, drain, monkeypatch):
+    drain()
+    monkeypatch.setitem(sys.modules, "shop", SimpleNamespace(ledger=ledger))
+    put = "schedules", "put", "s", "add", "--every", "1m", "--app", "shop", "--args"
+    for args, cause in ('{"a": "x"}', "integer"), ("{}", "required"), ('{"a": 1, "zz": 2}', "zz"):
+        said = cli(*put, args, code=2)
+        assert "the arguments of add" in said and cause in said
+        assert cause in cli("submit", "add", "--app", "shop", "--args", args, code=2)
+    assert "leave out --schema" in cli(*put, '{"a": 1}', code=2, schema="other")
+    assert ledger.schedules.list() == []
+    assert "created" in cli(*put, '{"a": 1}')

@@ -110,7 +110,8 @@ class Repairs(Details):
     ) -> int:
         """Submit one job by hand, with an entry in the audit, and return its ID."""
         params = (
-            *(check_name("a task name", task), self._encode("args", args) or "{}"),
+            check_name("a task name", task),
+            self._store.registry.check_arguments(task, self._encode("args", args) or "{}"),
             *map(check_optional_text, ("a key", "an event ID", "a queue"), (key, event_id, queue)),
             None if priority is None else check_priority("priority", priority),
             None if delay is None else check_seconds("delay", delay),

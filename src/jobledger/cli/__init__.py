@@ -51,7 +51,7 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except LedgerError as error:
             click.echo("\n".join(map(escape, f"Error: {error}".split("\n"))), err=True)
-            ctx.exit(EXIT_CODES.get(type(error), 1))
+            ctx.exit(next((n for kind, n in EXIT_CODES.items() if isinstance(error, kind)), 1))
 
 
 @click.group(

@@ -57,9 +57,7 @@ def _submit_one(
     as_json: bool,
     **request: Any,
 ) -> None:
-    with closing(
-        options.import_ledger(app, url) if app else jobledger.Ledger(url, schema)
-    ) as ledger:
+    with closing(options.ledger_for(app, url, schema)) as ledger:
         if not new_task:
             ledger.admin.check_exists()
             try:

@@ -74,10 +74,7 @@ def submit(
     name = batch or _name_batch(task, file)
     if reading["separator"] in ("tab", r"\t"):
         reading["separator"] = "\t"
-    ledger = options.import_ledger(app, url) if app else jobledger.Ledger(url, schema)
-    with closing(ledger), _reporting_os_errors():
-        if app and schema not in ("jobledger", ledger.schema):
-            raise click.UsageError(f"{app} has the schema {ledger.schema!r}; leave out --schema")
+    with closing(options.ledger_for(app, url, schema)) as ledger, _reporting_os_errors():
         final = then if then_args is None else ledger.ref(str(then)).request(**then_args)
         resume = "Run the same command again, and it adds only what is missing."
         with batches.interruptible(resume), output.progress_bar("Reading") as on_progress:

@@ -89,6 +89,33 @@ def pass_ledger(command: Command) -> Command:
     return with_ledger
 
 
+def pass_app_ledger(explained: str) -> Callable[[Command], Command]:
+    """As `pass_ledger`, and with --app the ledger is the application's own."""
+
+    def decorate(command: Command) -> Command:
+        @click.option("--app", metavar="MODULE:LEDGER", help=explained)
+        @url_option
+        @schema_option
+        @json_option
+        @functools.wraps(command)
+        def with_ledger(app: str | None, url: str | None, schema: str, **options: Any) -> None:
+            with closing(ledger_for(app, url, schema)) as ledger:
+                ledger.admin.check_exists()
+                command(ledger, **options)
+
+        return with_ledger
+
+    return decorate
+
+
+def ledger_for(app: str | None, url: str | None, schema: str) -> "jobledger.Ledger":
+    """The application's own, or else one that knows no tasks."""
+    ledger = import_ledger(app, url) if app else jobledger.Ledger(url, schema)
+    if schema not in ("jobledger", ledger.schema):
+        raise click.UsageError(f"{app} has the schema {ledger.schema!r}; leave out --schema")
+    return ledger
+
+
 def filter_options(command: Command) -> Command:
     """Add the options that are the keywords of `Admin.jobs`. It goes below `pass_ledger`."""
 

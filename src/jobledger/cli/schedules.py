@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import jobledger
-from jobledger.cli.options import pass_ledger, user_name, why_option
+from jobledger.cli.options import pass_app_ledger, pass_ledger, user_name, why_option
 from jobledger.cli.output import as_text, escape, print_json, print_table
 from jobledger.cli.parsing import parse_age, parse_object
 
@@ -73,7 +73,7 @@ def show(ledger: "jobledger.Ledger", as_json: bool, name: str) -> None:
 @click.option("--expires", type=parse_age, metavar="AGE", help="Cancel a job that starts later.")
 @click.option("--new", is_flag=True, help="The task or the queue is not known yet.")
 @why_option
-@pass_ledger
+@pass_app_ledger("Check the arguments by the task's annotations.")
 def put(
     ledger: "jobledger.Ledger",
     as_json: bool,

@@ -86,8 +86,7 @@ class Import:
                 names = names if "batch" in takes else needs[:1]
             arguments = encode_options(dict.fromkeys(names, self._batch))
             then = Request(encode_options(self._options_of(then)), arguments)
-        if spec := registry.tasks.get(options_of(check_final(then))["task"]):
-            spec.decode(then.arguments)
+        registry.check_arguments(options_of(check_final(then))["task"], then.arguments)
         return then
 
     def check_tasks(self, then: Request[Any] | None, is_new: bool) -> None:

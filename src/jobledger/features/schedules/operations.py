@@ -39,6 +39,8 @@ def define_put(store: Store, name: str, request: Request[Any], timing: Timing) -
         raise _is_declared(name)
     (completed,) = complete_options(store, [check_request(request)])
     options = {each: value for each, value in from_json(completed).items() if each not in _NOT_KEPT}
+    # A request from `ref` is unchecked, and would fail in every slot.
+    store.registry.check_arguments(options["task"], request.arguments)
     return define(name, Request(encode_options(options), request.arguments), timing)
 
 
