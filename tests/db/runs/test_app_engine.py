@@ -1,6 +1,9 @@
 """`run.db` behaves as the application's engine and sessions do, and keeps nothing between runs."""
 
 import json
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import pytest
@@ -17,6 +20,7 @@ from sqlalchemy.orm import (
 from sqlalchemy.orm import with_loader_criteria as only
 
 from jobledger import InvalidRequest, JobFailed, Ledger, current_run, testing
+from jobledger.db.runs.sessions import Sessions
 from jobledger.db.watchdog import is_stale
 from tests.fixtures.hosts import engine_at
 from tests.waiting import wait_until
@@ -157,6 +161,23 @@ def test_sessions_are_of_the_applications_kind(app, postgres_url, schema, sql, n
     with engine_at(postgres_url).connect() as connection:
         connection = connection.execution_options(schema_translate_map={None: schema})
         assert [ran.result for ran in testing.drain(ledger, tx=connection)] == [["shop", "ours"]]
+
+
+def test_threads_that_make_the_first_sessions_together_all_have_the_listeners():
+    def count_listeners(sessions, barrier):
+        barrier.wait()
+        return len(sessions.blocking(None).dispatch.do_orm_execute)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(300):
+                event.listen(maker := sessionmaker(), "do_orm_execute", lambda state: None)
+                shared = [Sessions(maker)] * 4, [threading.Barrier(4)] * 4
+                assert list(pool.map(count_listeners, *shared)) == [1] * 4
+    finally:
+        sys.setswitchinterval(interval)
 
 
 def test_commit_listeners_surround_the_real_commit(app, postgres_url, notes, sql, caplog):

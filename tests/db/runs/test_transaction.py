@@ -357,7 +357,7 @@ def test_the_idempotency_key_follows_the_job_and_the_ledger(ledger, sql):
     assert len(set(keys)) == len({key for _, key in keys}) == 2
     sql("update _ledger set id = gen_random_uuid()")
     ledger._database.ledger_id = ""
-    first.retry()
+    ledger.job(first.id).retry()
     drain(ledger)
     assert len({key for job_id, key in keys if job_id == first.id}) == 2
 

@@ -90,6 +90,9 @@ class Sessions:
         # First, so that the application's `after_commit` listeners follow the real commit.
         event.listen(self._class, "after_commit", _on_commit, insert=True)
         event.listen(self._class, "before_attach", _on_attach)
+        # SQLAlchemy gives a class its parents' listeners at its first use, with no lock. A thread
+        # that came in the middle would miss them, a row filter included.
+        _ = object.__new__(self._class).dispatch
 
     def blocking(self, owner: Owner) -> Session:
         session: RunSession = self._class(**self._options)
