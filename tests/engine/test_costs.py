@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from jobledger import current_run, testing
 from jobledger.engine.admit import admission
 
 
@@ -137,3 +138,24 @@ def test_a_batchs_notices_are_counted_in_steps(ledger, task, sql, count):
         seen.append((*sql("select cancelled from _batch")[0], finished))
         assert sql("select cancelled from batches") == [(count,)]
     assert (seen[0], seen[-1], len(seen)) == ((20, 0), (count, 1), 3)
+
+
+def test_a_parent_s_review_reads_no_other_s_children(ledger, sql):
+    @ledger.task
+    def parent(count: int) -> None:
+        current_run().gather("all", [ledger.ref("elsewhere").request()] * count)
+
+    parent.submit(10_000)
+    testing.drain(ledger)
+    sql("analyze _awaited_job")
+    small = parent.submit(1)
+    testing.drain(ledger)
+    sql("update _wait set blocker = null")
+    sql("insert into _notice (kind, job_id) values ('review', %s)", small.id)
+    # An index that skips entries does not count them as read, so this counts its scans.
+    scans = "select pg_stat_get_xact_numscans('_awaited_job_by_awaited'::regclass)"
+    sql("begin")
+    before = sql(scans)
+    assert sql("select handled from _review_waits(10)") == [(1,)]
+    assert sql(scans) == before
+    sql("commit")

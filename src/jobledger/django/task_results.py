@@ -41,6 +41,8 @@ def new_result(
 ) -> Any:
     """That of a job which has not settled. `stored` is the job's arguments."""
     ended = [run for run in runs if run["outcome"]]
+    # Django counts attempts by these, and the run that follows a wait goes on with the same one.
+    attempts = [run for run in ended if run["outcome"] != "suspended" or run is runs[-1]]
     return base.TaskResult(
         task=task,
         id=str(job_id),
@@ -55,7 +57,7 @@ def new_result(
         errors=[
             _error_of(run["error"], run["outcome"]) for run in runs if run["outcome"] in _ERRORS
         ],
-        worker_ids=[run["incarnation"] for run in ended],
+        worker_ids=[run["incarnation"] for run in attempts],
     )
 
 

@@ -1,5 +1,7 @@
 """`depends_on`."""
 
+from types import SimpleNamespace
+
 import psycopg
 import pytest
 from sqlalchemy import text
@@ -75,6 +77,7 @@ def test_bad_prerequisites_are_refused_and_the_transaction_goes_on(note, connect
     for options, cause in (
         ({"depends_on": 7}, "a list of jobs or their IDs"),
         ({"depends_on": ["7"]}, "must be a whole number"),
+        ({"depends_on": [SimpleNamespace(id=1)]}, "not a SimpleNamespace"),
         ({"depends_on": range(1, 10**12)}, "at most 10,000"),
         ({"depends_on": [1], "key": "k", "wake": "w"}, "depends_on or wake"),
     ):
@@ -94,6 +97,22 @@ def test_a_job_of_another_database_is_refused_though_its_id_exists(ledger, note,
         ledger.submit_many([note.using(depends_on=[there]).request("a")])
     other.submit_many([note.using(depends_on=[there]).request("a")])
     other.close()
+
+
+def test_a_batch_knows_a_dependant_however_its_prerequisite_is_given(ledger, note, run_all):
+    first, batch = note.using(delay=60).submit("first"), ledger.batch("b")
+    ways = first, first.id, first.snapshot()
+    added = [batch.add([note.using(depends_on=[way]).request("member")]) for way in ways]
+    assert added == [1, 0, 0]
+    with pytest.raises(JobNotFound, match="no job 999 to depend on"):
+        batch.add([note.using(depends_on=[999]).request("other")])
+    with pytest.raises(InvalidRequest, match="not a BatchSnapshot"):
+        note.using(depends_on=[batch.snapshot()])
+    batch.seal(then=note.request("final"))
+    assert run_all() == []
+    testing.advance(ledger, 60)
+    run_all()
+    assert note.ran == ["first", "member", "final"]
 
 
 def test_a_handler_can_chain_what_it_submits(ledger, note, run_all):

@@ -1,13 +1,20 @@
 """`call` and `gather`, and what a cancel, a retry and a prune do to a family of jobs."""
 
 import threading
+from dataclasses import dataclass
 from datetime import date
 
 import pytest
 
-from jobledger import JobCancelled, JobFailed, current_run, testing
+from jobledger import Fail, JobCancelled, JobFailed, current_run, testing
+from jobledger.engine.wait import review
 from jobledger.features.steps.waits import children
 from tests.waiting import wait_until
+
+
+@dataclass
+class Day:
+    number: int
 
 
 @pytest.fixture
@@ -179,6 +186,76 @@ def test_a_cancel_reaches_every_descendant_with_no_relay(ledger, total, run_all,
     job.retry()
     run_all()
     assert job.result(0) == 6
+
+
+def test_children_that_are_retried_without_their_cancelled_parent_run(
+    ledger, total, run_all, states
+):
+    job = total.submit([1, 2, 3])
+    run_all(tasks=[total])
+    job.cancel()
+    ledger.job(job.id + 1).retry(), ledger.job(job.id + 2).retry()
+    run_all()
+    assert states() == ["cancelled", "done", "done", "cancelled"]
+
+
+def test_children_do_not_outlive_a_parent_that_had_to_keep_its_key(
+    ledger, double, run_all, states, sql
+):
+    @ledger.task(on_crash="hold")
+    def parent() -> None:
+        current_run().gather("both", [double.request(1), double.request(2)])
+
+    job = parent.using(key="k").submit()
+    run_all(tasks=[parent])
+    # What the core decides for a cancelled run whose relay is only presumed dead.
+    decision = """select (_core_decision(_situation('cancel', 'suspended', true, false, false))
+        || jsonb_build_object('revision', revision, 'hold_key', true))::json from _outbox
+        where job_id = %s"""
+    sql(f"select _write_decision(({decision}), array[%s]::bigint[])", job.id, job.id)
+    assert states() == ["cancelled", "pending", "pending"]
+    assert run_all() == [] and states() == ["cancelled"] * 3
+
+
+def test_a_parent_whose_many_children_keep_ending_delays_no_other(
+    ledger, double, total, run_all, monkeypatch
+):
+    @ledger.task
+    def listen() -> None:
+        current_run().receive("go")
+
+    parents, job = [total.submit([1] * 200) for _ in range(2)], listen.submit()
+    run_all(tasks=[total, listen])
+    monkeypatch.setattr(review, "MAX_ROWS", 4)
+    for turn in range(1, 4):
+        for n in range(len(parents)):
+            ledger.job(job.id + 200 * n + turn).cancel()
+        if turn == 1:
+            job.send("go")
+        ledger._database.run(review.review_waits())
+    assert not job.snapshot().waiting_on.startswith("signal")
+
+
+def test_a_bulk_task_serves_the_children_of_several_parents(ledger, run_all):
+    calls = []
+
+    @ledger.bulk_task
+    def dates(days: list[Day]) -> list[date | Exception]:
+        calls.append(len(days))
+        return [date(2030, 1, day.number) if day.number else Fail("no day") for day in days]
+
+    seen = []
+
+    @ledger.task
+    def parent(numbers: list[int]) -> None:
+        requests = [dates.request(Day(number)) for number in numbers]
+        seen.extend(current_run().gather("dates", requests, return_exceptions=True))
+
+    parent.submit([1, 0]), parent.submit([2])
+    run_all(tasks=[parent])
+    run_all()
+    assert calls == [3] and isinstance(seen.pop(1), JobFailed)
+    assert seen == [date(2030, 1, 1), date(2030, 1, 2)]
 
 
 @pytest.mark.parametrize("by", ["cancel", "replace"])

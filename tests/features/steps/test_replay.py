@@ -38,10 +38,15 @@ def test_a_wait_is_refused_where_a_replay_could_differ(ledger, double, write, ru
         except ZeroDivisionError:
             pass
 
+    def lazy(run):
+        run.db.execute(*write("a"))
+        yield double.request(1)
+
     before = {
         "write": (lambda run: run.db.execute(*write("a")), "put that in run.step()"),
         "submit": (lambda run: double.submit(1), "put that in run.step()"),
         "stored submit": (lambda run: double.using(event_id="e").submit(1), "put that in"),
+        "lazy": (lambda run: run.gather("all", lazy(run)), "put that in run.step()"),
         "caught": (caught, "follows the step 'charge', whose error was caught"),
         "inside": (lambda run: run.step("outer", run.sleep, "inner", 0), "inside the step 'outer'"),
         "twice": (lambda run: run.step("nap", int), "'nap' comes twice"),

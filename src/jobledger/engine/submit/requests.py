@@ -91,6 +91,7 @@ def digest_of(request: Request[Any]) -> str:
     context does not count."""
     options, arguments = from_json(f"[{request.options},{request.arguments}]")
     options.pop("context", None)
+    options.pop("depends_on_ledgers", None)
     text = _sorted_json([options, arguments])
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
@@ -104,10 +105,19 @@ def _prerequisites(value: Any) -> dict[str, Any]:
         raise InvalidRequest(
             f"a job depends on at most {MAX_PREREQUISITES:,}; for more, use a batch"
         )
-    ids = {check_id("a job in depends_on", getattr(job, "id", job)) for job in listed}
+    ids = set(map(_prerequisite_id, listed))
     stores = {job._store for job in listed if hasattr(job, "_store")}
     ledgers = {_ledger_of(store) for store in stores if store.database.ledger_id}
     return {"depends_on": sorted(ids), "depends_on_ledgers": sorted(ledgers)}
+
+
+def _prerequisite_id(job: Any) -> int:
+    # The `id` of anything else, such as a batch or a model's row, would name some unrelated job.
+    if hasattr(job, "id") and not (hasattr(job, "snapshot") or hasattr(job, "waiting_on")):
+        raise InvalidRequest(
+            f"depends_on takes jobs, their snapshots or their IDs, not a {type(job).__name__}"
+        )
+    return check_id("a job in depends_on", getattr(job, "id", job))
 
 
 def _ledger_of(store: Store) -> str:

@@ -1,14 +1,15 @@
 -- Jobs that wait for other jobs: for their prerequisites before they start, or for their children.
 
--- The first of a wait's jobs that is pending, from this ID on.
+-- The first of a wait's jobs that is pending, from this ID on. The name is a range, so that only the
+-- primary key gives the order: the other index would read the jobs of every wait.
 create function _first_pending(waiter bigint, name text, from_id bigint) returns bigint
 language plpgsql stable as $$
 begin
     return (
         select awaited_id from _awaited_job a
-        where job_id = waiter and wait_name = name and awaited_id >= from_id
+        where job_id = waiter and wait_name between name and name and awaited_id >= from_id
             and not exists (select from _outcome where job_id = a.awaited_id offset 0)
-        order by awaited_id limit 1);
+        order by wait_name, awaited_id limit 1);
 end $$;
 
 -- One of a wait's jobs that is pending, or null. It looks from the last such job, so that many children
@@ -60,8 +61,8 @@ begin
         select format('it depends on job %s, which %s', a.awaited_id,
             case s.state when 'failed' then 'failed' when 'cancelled' then 'was cancelled' else 'does not exist' end)
         from _awaited_job a left join lateral (select state from _job_state where job_id = a.awaited_id limit 1) s on true
-        where a.job_id = dependant and a.wait_name = '' and coalesce(s.state not in ('pending', 'done'), true)
-        order by a.awaited_id limit 1);
+        where a.job_id = dependant and a.wait_name <= '' and coalesce(s.state not in ('pending', 'done'), true)
+        order by a.wait_name, a.awaited_id limit 1);
 end $$;
 
 -- Asks for a review of whatever waits for these jobs. A job has at most one parent, whose ID is lower
@@ -90,7 +91,7 @@ begin
     has_noticed := found;
     if end_state = 'cancelled' then
         -- Its children outlive it if it had to keep its key, or if they came at the last moment.
-        insert into _notice (kind, job_id) select 'review', job_id from unnest(jobs) m
+        insert into _notice (kind, job_id, state) select 'review', job_id, end_state from unnest(jobs) m
         where generation > 0 and exists (select from _pending_child where job_id = m.job_id offset 0);
     end if;
     -- A repair announces itself, and may be in a transaction that cannot send NOTIFY.

@@ -68,9 +68,10 @@ begin
 end $$;
 
 -- The next jobs to cancel for those of these that are being cancelled: their children, and then
--- themselves. Each is [job, revision, reason].
-create function _list_cancels(ids bigint[], max_rows integer) returns table (parent_id bigint, cancel jsonb)
-language plpgsql stable as $$
+-- themselves. Each is [job, revision, reason]. A job that is cancelled already counts only if it is
+-- `outlived`, so that an operator can retry its children without it.
+create function _list_cancels(ids bigint[], outlived bigint[], max_rows integer)
+returns table (parent_id bigint, cancel jsonb) language plpgsql stable as $$
 begin
     return query
     select i.id, c.item
@@ -83,7 +84,7 @@ begin
             select jsonb_build_array(job_id, revision, stop_reason) from _outbox
             where job_id = i.id and not exists (select from _pending_child where job_id = i.id offset 0)
             offset 0) c
-    where parent.stage = 'stopping' or parent.state = 'cancelled'
+    where parent.stage = 'stopping' or parent.state = 'cancelled' and i.id = any(outlived)
     limit max_rows;
 end $$;
 
@@ -94,11 +95,15 @@ create function _review_waits(
     max_rows integer, chosen bigint[] default null, out handled integer, out lanes json, out cancels jsonb
 ) language plpgsql @entry as $$
 declare
+    -- One notice of each job. Only that of its own cancel has a state, and one that a lock has put off.
+    taken _notice[];
     noticed bigint[];
     locked bigint[];
-    -- The jobs to review again: because of someone else's lock, or for another reason.
+    -- The jobs to review again because of someone else's lock, and those that others have merged into.
     blocked bigint[];
-    later bigint[];
+    targets bigint[];
+    -- Those that the budget did not reach. They keep their notices, and so come first next time.
+    unreached bigint[] := '{}';
     -- Those that are not suspended, and may be being cancelled.
     others bigint[];
     parents bigint[];
@@ -118,21 +123,25 @@ begin
         return;
     end if;
     handled := _notice_dependants(max_rows, chosen);
-    noticed := array(select distinct job_id from _take_notices('review', max_rows, chosen) order by 1);
+    taken := array(
+        select distinct on (job_id) n from _take_notices('review', max_rows, chosen) n order by job_id, state, id);
+    noticed := array(select job_id from unnest(taken) order by id);
     locked := array(
         select id from unnest(noticed) as i (id),
             lateral (select from _outbox where job_id = i.id and waits_for is not null for update skip locked) e);
     others := array(select unnest(noticed) except select unnest(locked));
     -- A job that has merged leaves its waits to its target.
     select array_agg(id) filter (where e.waits_for is not null), array_agg(merged_into) filter (where merged_into > 0)
-    into blocked, later
+    into blocked, targets
     from unnest(others) as i (id), lateral (select merged_into, waits_for from _outbox where job_id = i.id offset 0) e;
 
     select coalesce(jsonb_agg(cancel), '[]'), array_agg(distinct parent_id) into cancels, parents
-    from _list_cancels(others, 10 * max_rows);
+    from _list_cancels(others, array(select job_id from unnest(taken) where state is not null), 10 * max_rows);
     -- A cancel has yet to be written, and may meet a lock.
     blocked := blocked || parents;
-    later := later || case when jsonb_array_length(cancels) = 10 * max_rows then others end;
+    if jsonb_array_length(cancels) = 10 * max_rows then
+        unreached := array(select unnest(others) except select unnest(blocked));
+    end if;
 
     for suspended in
         select e.revision, its.wait from unnest(locked) as i (id),
@@ -143,7 +152,7 @@ begin
     loop
         w := suspended.wait;
         if budget <= 0 then
-            later := later || w.job_id;
+            unreached := unreached || w.job_id;
             continue;
         end if;
         budget := budget - w.awaited;
@@ -182,9 +191,13 @@ begin
         from unnest(resumed) as i (id), lateral (select * from _outbox where job_id = i.id offset 0) e
         where stage = 'ready' group by task, queue, needs, rank) l;
     insert into _notice (kind, job_id, state)
-    select 'review', id, max(state) from (select unnest(later), null union select unnest(blocked), 'locked') as n (id, state)
+    select 'review', id, max(state) from (select unnest(targets), null union select unnest(blocked), 'locked') as n (id, state)
     group by id order by id;
-    handled := handled + (select count(*) from (select unnest(noticed) except select unnest(later || blocked)) done);
+    if unreached <> '{}' then
+        insert into _notice select * from unnest(taken) where job_id = any(unreached);
+    end if;
+    handled := handled + (
+        select count(*) from (select unnest(noticed) except select unnest(targets || blocked || unreached)) done);
 end $$;
 
 create function _set_blocker(w _wait, pending bigint) returns void language plpgsql as $$

@@ -75,13 +75,13 @@ class Wait(ABC):
 
     def _record(self) -> Calls[Checkpoint]:
         execution, is_async = self._execution, self._execution.spec.is_async
-        has_written = bool(execution.follow_ups)
-        if (opened := execution.opened) is not None:
-            answer = opened.ahas_written() if is_async else opened.has_written()
-            has_written = yield answer
-        self._refuse(RunFacts(has_written=has_written))
         try:
+            # First, since a generator of requests may write as it is read.
             fields, children = self._ask()
+            has_written = bool(execution.follow_ups)
+            if (opened := execution.opened) is not None:
+                has_written = yield opened.ahas_written() if is_async else opened.has_written()
+            self._refuse(RunFacts(has_written=has_written))
             details = to_json({"name": self._name, "kind": self.kinds[0], "awaited": 0, **fields})
             values = details.decode(), children
             record = execution.new_record("_record_waits", values, is_repeatable=True)
