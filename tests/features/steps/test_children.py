@@ -9,6 +9,7 @@ import pytest
 from jobledger import Fail, JobCancelled, JobFailed, current_run, testing
 from jobledger.engine.wait import review
 from jobledger.features.steps.waits import children
+from tests.features.agents.clients import Server
 from tests.waiting import wait_until
 
 
@@ -24,6 +25,12 @@ def total(ledger, double):
         return sum(current_run().gather("doubles", map(double.request, numbers)))
 
     return total
+
+
+@pytest.fixture
+def server(postgres_url, ledger):
+    with Server(postgres_url, ledger.schema) as server:
+        yield server
 
 
 @pytest.fixture
@@ -256,6 +263,23 @@ def test_a_bulk_task_serves_the_children_of_several_parents(ledger, run_all):
     run_all()
     assert calls == [3] and isinstance(seen.pop(1), JobFailed)
     assert seen == [date(2030, 1, 1), date(2030, 1, 2)]
+
+
+def test_outside_agents_run_children_and_hear_of_their_parent_s_cancel(ledger, run_all, server):
+    work = ledger.ref("work")
+
+    @ledger.task
+    def parent() -> list[str]:
+        return current_run().gather("work", [work.request(n=1)])
+
+    done, cancelled, agent = parent.submit(), parent.submit(), server.agent()
+    run_all()
+    first, second = agent.claim(limit=2, wait=20)
+    assert cancelled.cancel() == "stopping" and agent.beat(first, second)
+    first.finish(result="worked"), second.finish(result="late")
+    wait_until(lambda: cancelled.snapshot().state == "cancelled")
+    wait_until(lambda: run_all())
+    assert done.result(0) == ["worked"]
 
 
 @pytest.mark.parametrize("by", ["cancel", "replace"])
