@@ -62,6 +62,7 @@ class Execution(Scope):
     saw_stop = False
     # A wait has ended the run, whatever the handler does next.
     is_suspended = False
+    open_wait: Record | None = None
     # The step or wait that it began last.
     latest_step: str | None = None
     # Whether this is the copy in a process that the handler forked.

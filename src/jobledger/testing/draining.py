@@ -18,6 +18,7 @@ from jobledger.delivery import Message
 from jobledger.engine.claim.claims import MAX_CLAIM_BYTES, assign_queues, claim_jobs, survey_outbox
 from jobledger.engine.claim.lanes import Lane, Lanes, join_ungrouped
 from jobledger.engine.leases.incarnations import Description, close_incarnation, open_incarnation
+from jobledger.engine.record.records import write_records
 from jobledger.engine.settle.writing import change_runs
 from jobledger.engine.submit.context import copy_without_carried
 from jobledger.errors import InvalidRequest, LedgerError
@@ -271,6 +272,9 @@ class _Drain:
 
     def _settle(self, execution: Execution, error: BaseException | None) -> Operation[list[Ran]]:
         ends, task = list(zip(execution.claims, execution.ends, strict=True)), execution.spec.name
+        if execution.open_wait and execution.opened:
+            # In a test's transaction, `Suspended` undoes it if it leaves a savepoint.
+            yield from write_records([execution.open_wait], wait_for_locks=False)
         is_written = execution.committed
         while not is_written:
             changes = {execution.run_ref(claim): end for claim, end in ends}

@@ -89,7 +89,7 @@ class Wait(ABC):
         except InvalidRequest as error:
             raise Fail(f"the wait {self._name!r} is refused: {error}") from None
         if reply is None:
-            execution.is_suspended = True
+            execution.is_suspended, execution.open_wait = True, record
             raise Suspended(f"the job waits at {self._name!r}")
         kind, _, result = reply.partition(" ")
         return Checkpoint(kind, result)
