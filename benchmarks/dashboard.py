@@ -29,7 +29,7 @@ def links_in(page: bytes, start: str) -> list[str]:
 
 
 def median_ms(ask: Callable[[], object]) -> float:
-    return statistics.median(1000 / bench.rate(1, ask) for _ in range(3))
+    return statistics.median(1000 / bench.rate(1, ask) for _ in range(5))
 
 
 def time_pages() -> None:

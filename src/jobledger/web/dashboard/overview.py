@@ -11,6 +11,8 @@ from jobledger.web.dashboard.params import Context, Params, one_of, page_of
 SPANS = {"1h": 60, "6h": 360, "24h": 1440}
 TASK_SPANS = {"15m": 15, **SPANS, "7d": 10080}
 CAUSES = 5
+# The span in which the overview looks for slower tasks. A longer one would notice them later.
+RECENT = "15m"
 # The rows of `queues` that stand for a paused task or subscription start with these.
 _NOT_QUEUES = ("task:", "deliver:")
 _OVERDUE = timedelta(seconds=20)
@@ -26,7 +28,7 @@ def overview(admin: Admin, params: Params) -> Context:
     history = admin.history(SPANS[span], chosen)
     # A relay's sample may be a minute old, or missing when it matters most.
     history[-1] = history[-1]._replace(pending=sum(queue.pending for queue in rows))
-    tasks = [task for task in admin.tasks() if chosen in (None, task.queue)]
+    tasks = [task for task in admin.tasks(TASK_SPANS[RECENT]) if chosen in (None, task.queue)]
     return {
         "spans": SPANS,
         "span": span,
@@ -40,6 +42,7 @@ def overview(admin: Admin, params: Params) -> Context:
         "fault_counts": admin.fault_counts(),
         "causes": admin.errors(CAUSES, queue=chosen),
         "retrying": sum(task.retrying for task in tasks),
+        "recent": RECENT,
         "slower": [task for task in tasks if slower_in(task)],
         "overdue": _overdue(admin),
     }
