@@ -146,8 +146,8 @@ def test_a_handler_that_swallows_a_suspension_commits_nothing(
             for commits in (lambda: run.step("undo", int), lambda: run.emit(1)):
                 with pytest.raises(Suspended):
                     commits()
-            double.submit(1)
             run.db.execute(*write("a"))
+            double.submit(1)
             return "swallowed"
 
     job = stubborn.submit()
