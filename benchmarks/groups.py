@@ -12,10 +12,12 @@ BACKLOG = 1_000_000
 # How long each job of the backlog holds its slot.
 JOB_SECONDS = 0.3
 
-# From the first end of a run after the job's submit, to the job's start.
+# From the first end of a run after the job's submit, to the end of that job, which does nothing.
+# The 5 ms are for the submit to commit.
 SINCE_FREE_SLOT = f"""
-select date_part('epoch', r.started_at - (
-    select min(settled_at) from {SCHEMA}._outcome where settled_at > j.accepted_at))
+select date_part('epoch', r.ended_at - (
+    select least(min(settled_at), r.ended_at) from {SCHEMA}._outcome
+    where settled_at > j.accepted_at + interval '5 ms'))
 from {SCHEMA}.jobs j, {SCHEMA}.runs r where j.id = %s and r.job_id = %s"""
 
 
@@ -34,7 +36,7 @@ def newcomers_waits() -> list[float]:
     with bench.relay("--concurrency", 1), bench.relay("--concurrency", 1):
         for n in range(20):
             time.sleep(JOB_SECONDS * (1 + n / 20))
-            job = wait.using(group=f"new-{n}").submit(0.05)
+            job = wait.using(group=f"new-{n}").submit(0)
             job.result(60)
             waits.append(bench.sql(SINCE_FREE_SLOT, job.id, job.id)[0][0] * 1000)
     return waits
@@ -69,7 +71,7 @@ def drains(count: int) -> None:
 
 def newcomers() -> None:
     for name, measure in (
-        ("free slot to a new group's start, behind 1,000,000", newcomers_waits),
+        ("free slot to a new group's result, behind 1,000,000", newcomers_waits),
         ("submit to result, beside 100,000 groups at their rate", start_beside_blocked_groups),
     ):
         waits = measure()
