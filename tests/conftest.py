@@ -1,5 +1,5 @@
 import os
-import uuid
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -9,6 +9,7 @@ from jobledger import Ledger
 from jobledger.engine.settle.lookups import RELEASE
 from jobledger.testing import postgres
 from jobledger.tuning import tuning
+from tests.schemas import Schemas, new_name
 
 pytest_plugins = [
     f"tests.fixtures.{name}" for name in ("databases", "hosts", "keys", "operating", "relays")
@@ -54,22 +55,24 @@ def postgres_url():
         yield url
 
 
+@pytest.fixture(scope="session")
+def schemas(postgres_url):
+    with closing(Schemas(postgres_url)) as schemas:
+        yield schemas
+
+
 @pytest.fixture
-def schema(postgres_url):
-    """The name of a schema that this test has to itself."""
-    name = f"test_{uuid.uuid4().hex[:12]}"
+def schema(request, schemas, strict_sql):
+    """The name of a schema that this test has to itself. It exists if the test uses `ledger`."""
+    name = schemas.take_migrated() if "ledger" in request.fixturenames else new_name()
     yield name
-    with psycopg.connect(postgres_url, autocommit=True) as connection:
-        connection.execute("set lock_timeout = '10s'")
-        connection.execute(f"drop schema if exists {name} cascade")
+    schemas.give_back(name)
 
 
 @pytest.fixture
 def ledger(postgres_url, schema):
-    ledger = Ledger(postgres_url, schema)
-    ledger.migrate()
-    yield ledger
-    ledger.close()
+    with closing(Ledger(postgres_url, schema)) as ledger:
+        yield ledger
 
 
 @pytest.fixture
