@@ -24,6 +24,8 @@ class GroupRow(NamedTuple):
     period: float | None
     overridden: bool
     at_limit: str | None
+    backoff: int
+    held: int
 
 
 class Groups(Queries):

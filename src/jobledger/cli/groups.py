@@ -39,7 +39,7 @@ def groups(ledger: "jobledger.Ledger", as_json: bool, **filters: Any) -> None:
         }
         for row in rows
     )
-    counts = "pending ready running scheduled waiting"
+    counts = "pending ready running scheduled backoff waiting held"
     print_table(shown, f"name task {counts} concurrency rate overridden held_by")
 
 

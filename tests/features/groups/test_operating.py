@@ -6,7 +6,7 @@ import psycopg
 import pytest
 from click.testing import CliRunner
 
-from jobledger import InvalidRequest, testing
+from jobledger import InvalidRequest, current_run, testing
 from jobledger.cli import main
 from tests.waiting import wait_until
 
@@ -21,24 +21,27 @@ def test_each_groups_backlog_and_limits_are_listed(ledger, declare, fill, claime
     ledger.admin.pause_group("c")
     a, b, c = ledger.admin.groups()
     assert a.oldest_ready_at < ledger.admin.now()
-    assert a[:8] + a[9:] == (
-        "a",
-        "sync",
-        False,
-        7,
-        2,
-        2,
-        1,
-        2,
-        2,
-        10,
-        60,
-        False,
-        "group_concurrency",
-    )
-    assert b == ("b", "sync", False, 1, 0, 1, 0, 0, None, 2, 5, 1, True, None)
+    assert a[:8] == ("a", "sync", False, 7, 2, 2, 1, 2)
+    assert a[9:] == (2, 10, 60, False, "group_concurrency", 0, 0)
+    assert b == ("b", "sync", False, 1, 0, 1, 0, 0, None, 2, 5, 1, True, None, 0, 0)
     assert (c.name, c.task, c.paused, c.pending) == ("c", None, True, 0)
     assert ledger.admin.groups(group="b") == [b] and ledger.admin.groups(1, task="sync") == [a]
+
+
+def test_a_group_counts_its_jobs_as_its_queue_does(ledger, fill, drain):
+    @ledger.task(backoff=600)
+    def varied(how: str):
+        if how == "sleep":
+            current_run().sleep("nap", 600)
+        elif how == "signal":
+            current_run().receive("word", timeout=600)
+        raise OSError
+
+    for how in ("fail", "fail", "fail", "sleep", "signal", "signal"):
+        varied.using(group="a").submit(how)
+    drain()
+    for (row,) in ledger.admin.groups(), ledger.admin.queues():
+        assert (row.pending, row.backoff, row.scheduled, row.waiting) == (6, 3, 1, 2)
 
 
 def test_a_paused_group_accepts_jobs_and_starts_none(ledger, declare, fill, drain):
@@ -138,7 +141,7 @@ def test_the_commands(ledger, declare, fill, postgres_url):
     assert "10/1s" in run("limit-group", "acme", "--rate", "fast", code=2)
     run("limit-group", "acme", "--rate", "1/2h", "--concurrency", "3")
     shown = run("groups")
-    assert " ".join(shown.splitlines()[1].split()) == "acme sync 2 2 0 0 0 3 1/7200s yes pause"
+    assert " ".join(shown.splitlines()[1].split()) == "acme sync 2 2 0 0 0 0 0 3 1/7200s yes pause"
     assert "\x1b" not in shown
     assert json.loads(run("resume-group", "acme", "--json"))["answer"] == "resumed"
     assert len(testing.drain(ledger)) == 2
