@@ -31,6 +31,7 @@ POST /api/jobs                                              submit
 GET /api/jobs/{job_id}                                      submit read repair !
 POST /api/jobs/{job_id}/cancel                              submit repair
 POST /api/jobs/{job_id}/signals                             signal
+POST /api/signals                                           signal
 GET /api/jobs/{job_id}/stream                               submit repair !
 POST /api/incarnations                                      agent
 DELETE /api/incarnations/{incarnation}                      agent
@@ -86,6 +87,7 @@ publish('a', 1)                                             submit
 bound_queue('q', 5)                                         submit
 send(1, 's')                                                signal
 send(1, 's', 1)                                             signal
+find_job('t', 'e')                                          submit follow signal repair
 cancel(1)                                                   follow repair
 cancel_batch('b')                                           follow repair
 retry(1)                                                    repair

@@ -4,6 +4,7 @@ import html
 import re
 
 import pytest
+from psycopg.errors import NoDataFound
 from starlette.testclient import TestClient
 
 from jobledger import current_run
@@ -43,6 +44,21 @@ def test_a_signal_reaches_only_the_tokens_tasks(ledger, http):
     assert repr(job.result(0)) == repr(body["value"])
     assert ok(hook.post(path, {"signal": "late"})) == {"answer": "already_settled"}
     assert problem(Holder(ledger, http, "signal").post("/jobs/9999/signals", body))[0] == 404
+
+
+def test_a_webhook_addresses_a_job_by_its_event_id(ledger, http, sql):
+    hook = Holder(ledger, http, "signal", tasks=["ours"])
+    other, job = (ledger.ref(task).using(event_id="order:42").submit() for task in ("x", "ours"))
+    body = {"task": "ours", "job_event_id": "order:42", "signal": "paid", "event_id": "hook:9"}
+    assert [ok(hook.post("/signals", body)) for _ in "12"] == [{"answer": "sent"}] * 2
+    assert problem(hook.post("/signals", body | {"task": "x"})) == (403, "forbidden")
+    assert problem(hook.post("/signals", body | {"job_event_id": "43"})) == (404, "not_found")
+    for bad in None, "", "a\0":
+        assert problem(hook.post("/signals", body | {"job_event_id": bad}))[0] == 422
+    assert (len(ledger.admin.signals(job.id)), ledger.admin.signals(other.id)) == (1, [])
+    assert sql("select find_job('ours', 'order:42')") == [(job.id,)]
+    with pytest.raises(NoDataFound, match="event ID '43'"):
+        sql("select find_job('ours', '43')")
 
 
 def test_another_tasks_job_is_unknown_as_a_prerequisite(ledger, http):

@@ -43,7 +43,19 @@ begin
         where e.event_id = its_event_id and e.task = task_name);
 end $$;
 
-grant execute on function _find_by_event to submit, follow, signal, repair;
+create function find_job(task text, event_id text) returns bigint language plpgsql stable @entry as $$
+declare
+    job json := _find_by_event(task, event_id);
+begin
+    if job is null then
+        raise no_data_found using message = format('no job of %L has the event ID %L', task, event_id);
+    end if;
+    return job ->> 0;
+end $$;
+
+comment on function find_job is 'The ID of the task''s job that was submitted with this event ID.';
+
+grant execute on function find_job, _find_by_event to submit, follow, signal, repair;
 
 -- The facts are [state, accepted, task, error], and the payload is the result.
 create function _read_result(job bigint, submitter xid8, out facts text, out payload text)

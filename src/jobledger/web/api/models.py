@@ -86,6 +86,12 @@ class Signal(Model):
     """With it, a replay adds nothing."""
 
 
+class AddressedSignal(Signal):
+    task: Name
+    job_event_id: Key
+    """The event ID with which the job was submitted."""
+
+
 class Answer(Model):
     answer: str
 

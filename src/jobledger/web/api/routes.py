@@ -15,6 +15,7 @@ from jobledger.checks import MAX_ID, check_optional_text
 from jobledger.engine.submit.accept import refusal_error
 from jobledger.errors import InvalidRequest, JobNotFound
 from jobledger.features.agents.server import AgentServer
+from jobledger.job import Job
 from jobledger.ledger import Ledger
 from jobledger.web.api import models
 from jobledger.web.api.access import Guard, check_tasks, takes
@@ -71,8 +72,8 @@ async def submit_job(server: ServerArg, token: TokenArg, body: models.Submission
     registry, options = server.registry, body.model_dump(exclude_none=True, exclude={"args"})
     args = body.args or {}
     check_tasks(token, [body.task])
-    if spec := registry.tasks.get(task := options.pop("task")):
-        spec.signature.arguments.decode(registry.any_json.encode(args))
+    if (task := options.pop("task")) in registry.tasks:
+        registry.check_arguments(task, registry.any_json.encode(args))
     elif task not in registry.external:
         raise InvalidRequest(f"there is no task {task!r}; declare it on the ledger that is served")
     if "group_name" in options:
@@ -109,7 +110,20 @@ async def cancel_job(server: ServerArg, job_id: Id, body: models.Cancellation) -
 @router.post("/jobs/{job_id}/signals", response_model=models.Answer, openapi_extra=takes("signal"))
 async def send_signal(server: ServerArg, job_id: Id, body: models.Signal) -> Any:
     """Send a job a JSON value. The answer is sent or already_settled."""
-    job = server.ledger.job(job_id)
+    return await _send(server.ledger.job(job_id), body)
+
+
+@router.post("/signals", response_model=models.Answer, openapi_extra=takes("signal"))
+async def send_signal_by_event(
+    server: ServerArg, token: TokenArg, body: models.AddressedSignal
+) -> Any:
+    """Send a JSON value to the task's job that was submitted with an event ID."""
+    check_tasks(token, [body.task])
+    task = server.ledger.ref(body.task).using(tx=None)
+    return await _send(await task.afind(event_id=body.job_event_id), body)
+
+
+async def _send(job: Job[Any], body: models.Signal) -> dict[str, str]:
     return {"answer": await job.asend(body.signal, body.value, event_id=body.event_id, tx=None)}
 
 
