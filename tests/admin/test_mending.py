@@ -133,6 +133,34 @@ def test_a_bulk_repair_is_one_entry_and_spares_what_came_after_its_preview(ledge
     assert admin.retry(audit_id=entry.id, state="cancelled") == {"retried": 5}
 
 
+def test_a_bulk_retry_spares_a_job_that_was_cancelled_meanwhile(ledger, drain, monkeypatch):
+    @ledger.task(backoff=600)
+    async def charge():
+        raise OSError
+
+    monkeypatch.setattr("jobledger.admin.repairs.REPAIR_CHUNK", 2)
+    *_, refunded = ledger.submit_many([charge.request()] * 4)
+    drain()
+    answers = ledger.admin.retry(task="charge", on_progress=lambda *_: refunded.cancel())
+    assert answers == {"retried": 3, "no_longer_matching": 1}
+    assert refunded.snapshot().state == "cancelled"
+
+
+def test_mended_arguments_are_checked_where_the_task_is_known(ledger, broken, drain):
+    job = broken.submit()
+    drain()
+    for args in {"value": 7}, {"valeu": "x"}:
+        with pytest.raises(InvalidRequest, match="arguments of broken"):
+            ledger.admin.retry_job(job.id, args=args)
+    assert (job.snapshot().state, ledger.admin.audit()) == ("failed", [])
+
+
+def test_a_task_of_this_ledger_is_known_before_any_relay_has_run(ledger, echo):
+    ledger.admin.check_names(task="echo")
+    with pytest.raises(InvalidRequest, match="did you mean 'echo'"):
+        ledger.admin.check_names(task="ecko")
+
+
 def test_cancelling_a_batch_is_one_entry(ledger):
     batch = ledger.batch("b")
     batch.add([ledger.ref("t").request(n=n) for n in range(2001)])

@@ -11,6 +11,7 @@ from jobledger import Fail, current_run
 from jobledger.admin import Admin
 from jobledger.cli import repairs
 from jobledger.cli.parsing import parse_age, parse_time, split_names
+from jobledger.testing import advance
 from tests.commands import invoke
 
 
@@ -61,6 +62,21 @@ def test_one_cause_is_found_and_retried(ledger, cli, drain, monkeypatch, postgre
     assert "Retry 3 jobs?" in refused.output and "3 retried" in agreed.output
     assert [(row["action"], row["jobs"]) for row in cli("audit", "--json")] == [("retry", 3)]
     assert len(cli("jobs", "--repair", 1, "--json")) == 3
+
+
+def test_a_yes_is_for_the_jobs_that_were_counted(ledger, cli, broken, drain, monkeypatch):
+    seen, later = broken.submit(), broken.using(delay=60).submit()
+    drain()
+
+    def think_it_over(question, **_):
+        assert question == "Retry 1 jobs?"
+        advance(ledger, 120)
+        drain()
+
+    monkeypatch.setattr(repairs, "_has_terminal", lambda: True)
+    monkeypatch.setattr(click, "confirm", think_it_over)
+    assert cli("retry", "--task", "broken") == "1 retried.\n"
+    assert [job.snapshot().state for job in (seen, later)] == ["pending", "failed"]
 
 
 def test_names_add_up_and_typos_are_refused(ledger, cli):

@@ -51,6 +51,7 @@ class RepairOptions(JobFilters, total=False):
     why: str | None
     who: str | None
     on_search: OnSearch | None
+    on_count: Callable[[int], object] | None
     on_progress: Callable[[int, int], object] | None
 
 
@@ -86,8 +87,12 @@ class Repairs(Details):
         who: str | None = None,
     ) -> str:
         """Retry one job, with new arguments or from one of its steps. Answers as `retry` does."""
+        id, encoded = check_id("a job ID", id), self._encode("args", args)
+        if encoded is not None:
+            for job in self._summaries([id]):
+                self._store.registry.check_arguments(job.task, encoded)
         params = (
-            *(check_id("a job ID", id), *check_audit(why, who), self._encode("args", args)),
+            *(id, *check_audit(why, who), encoded),
             check_optional_text("from_step", from_step, 4096),
             None if revision is None else check_id("a revision", revision),
         )
@@ -206,11 +211,12 @@ class Repairs(Details):
         why: str | None = None,
         who: str | None = None,
         on_search: OnSearch | None = None,
+        on_count: Callable[[int], object] | None = None,
         on_progress: Callable[[int, int], object] | None = None,
         **filters: Any,
     ) -> Counter[str]:
         why, who = check_audit(why, who)
-        subject = None
+        wanted = subject = None
         if job_ids is None:
             wanted = _check_target(command, filters)
             if dry_run:
@@ -221,10 +227,18 @@ class Repairs(Details):
         # A retry keeps each key's order. A cancel begins with the last job, so that no job that
         # is about to be cancelled gets the key and starts.
         ids = sorted({check_id("a job ID", id_) for id_ in job_ids}, reverse=command == "cancel")
+        if on_count:
+            on_count(len(ids))
         bulk = str(uuid4()) if len(ids) > 1 else None
         answers: Counter[str] = Counter()
         for start in range(0, len(ids), REPAIR_CHUNK):
-            chunk = array(ids[start : start + REPAIR_CHUNK])
+            part = ids[start : start + REPAIR_CHUNK]
+            if wanted is not None:
+                # The search may be minutes old, and someone may have cancelled a job since.
+                still = self._find_ids(wanted._replace(given=wanted.given | {"id": part}), None)
+                answers["no_longer_matching"] += len(part) - len(still)
+                part = still
+            chunk = array(part)
             if dry_run:
                 select = "select id, 'matched' from {schema}.jobs where id = any(%s::bigint[])"
                 query = Query(select, (chunk,))

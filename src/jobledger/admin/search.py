@@ -101,9 +101,9 @@ class Search(Queries):
 
     def _list_names(self, pending: bool) -> dict[str, set[str]]:
         pairs = self._execute(call("_list_names", pending))
-        return {
-            kind: {pair[n] for pair in pairs} - {None} for n, kind in enumerate(("task", "queue"))
-        }
+        tasks, queues = ({pair[n] for pair in pairs} - {None} for n in (0, 1))
+        registry = self._store.registry
+        return {"task": {*tasks, *registry.tasks, *registry.external}, "queue": queues}
 
     def _summaries(self, ids: list[int]) -> list[rows.JobSummary]:
         return self._read(rows.JobSummary, _SUMMARIES, array(ids))

@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import click
@@ -44,7 +44,7 @@ def cancel(ledger: "jobledger.Ledger", revision: int | None, **given: Any) -> No
 
 @click.command()
 @_ids_argument
-@options.pass_ledger
+@options.pass_app_ledger("Check new arguments by the task's annotations.")
 @options.filter_options
 @click.option("--args", "new_args", type=parse_object, metavar="JSON", help="All new arguments.")
 @click.option(
@@ -169,16 +169,19 @@ def _repair_jobs(
     why: str | None,
     **filters: Any,
 ) -> None:
-    if not (job_ids or dry_run or yes or as_json) and _has_terminal():
-        with output.search_bar() as on_search:
-            seen = ledger.admin.preview(action, on_search=on_search, **filters)
-        if seen.jobs:
-            click.confirm(f"{action.capitalize()} {seen.jobs:,} jobs?", abort=True, err=True)
-        filters["last_id"] = seen.last_id
+    asks = not (job_ids or yes or as_json) and _has_terminal()
     repair = ledger.admin.cancel if action == "cancel" else ledger.admin.retry
-    with output.search_bar() as on_search, output.progress_bar("Repairing") as on_progress:
-        filters |= {"on_search": on_search, "on_progress": on_progress, **_audit(why)}
-        answers = repair(job_ids or None, dry_run=dry_run, **filters)
+    with ExitStack() as searching, output.progress_bar("Repairing") as on_progress:
+
+        def on_count(jobs: int) -> None:
+            searching.close()
+            if asks and jobs:
+                click.confirm(f"{action.capitalize()} {jobs:,} jobs?", abort=True, err=True)
+
+        filters |= {"on_search": searching.enter_context(output.search_bar()), **_audit(why)}
+        answers = repair(
+            job_ids or None, dry_run=dry_run, on_count=on_count, on_progress=on_progress, **filters
+        )
     _print_answers(answers, as_json, bool(job_ids), ". Nothing was changed." if dry_run else ".")
 
 
