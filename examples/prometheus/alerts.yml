@@ -12,7 +12,13 @@ groups:
           runbook: docs/runbook.md#jobs-are-in-backoff
 
       - alert: JobledgerJobsFailed
-        expr: increase(jobledger_jobs_settled_total{state="failed"}[15m]) > 0
+        # The second part is for a new task or queue whose jobs fail before its first scrape.
+        expr: >-
+          increase(jobledger_jobs_settled_total{state="failed"}[15m]) > 0
+          or (
+            (jobledger_jobs_settled_total{state="failed"} > 0 unless jobledger_jobs_settled_total offset 15m)
+            and on (job, instance) jobledger_queue_paused offset 15m
+          )
         labels: {severity: warning}
         annotations:
           summary: "Jobs of {{ $labels.task }} have failed for good"

@@ -80,6 +80,17 @@ def test_each_trouble_raises_its_own_alert_and_no_other(promtool):
     promtool.expect(*cases, at="150m")
 
 
+def test_failures_before_a_task_s_first_scrape_raise_an_alert(promtool):
+    failed, any_queue = 'jobledger_jobs_settled_total{state="failed"}', "jobledger_queue_paused"
+    promtool.expect(
+        ({failed: "_x25 9x5", any_queue: "0x30"}, ["JobledgerJobsFailed"]),
+        ({failed: "9x30", any_queue: "0x30"}, []),
+        # Prometheus itself is new, and the failures may be old.
+        ({failed: "_x25 9x5", any_queue: "_x25 0x5"}, []),
+        at="30m",
+    )
+
+
 def test_each_alert_has_its_entry_in_the_runbook():
     sections = {
         re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")): text
@@ -107,6 +118,7 @@ def test_jobs_that_have_failed_once_make_an_alert_true(promtool, client, ledger)
         return text, {name: value for name, _, value in samples}
 
     _, healthy = work_and_scrape([0])
+    assert healthy['jobledger_runs_total{outcome="fatal",queue="default",task="charge"}'] == "0.0"
     text, failing = work_and_scrape(range(1, 21))
     promtool.expect(
         (healthy, ["JobledgerNoRelay"]),

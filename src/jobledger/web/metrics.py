@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from jobledger.admin import Admin, HistogramRow, TaskRow
 
 STAGES = ("ready", "running", "scheduled", "backoff", "waiting", "held")
+FAILURES = ("failed", "fatal", "timed_out", "interrupted", "died")
 # In seconds. Each is also a bound of the ledger's own histograms, which have more.
 BOUNDS = (
     *(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 150, 300, 600, 1500, 3000),
@@ -53,6 +54,7 @@ class Metrics:
         waits = [row for row in rows if row.measure == "wait"]
         ends = [row for row in rows if row.measure != "wait"]
         runs = {(row.queue, row.task, row.measure): row.runs for row in ends}
+        zeros = {(task.queue, task.name, outcome): 0 for task in tasks for outcome in FAILURES}
         yield _counter("runs", "Runs that have ended.", "outcome", zeros | runs)
         yield _histogram("wait_seconds", "From a job's falling due to its run's start.", waits)
         # No one knows when a crashed run ended.
