@@ -13,6 +13,7 @@ from jobledger import Busy, EventConflict, QueueFull, SchemaError
 from jobledger.admin.retention import sum_counts
 from jobledger.db.migrate import load_revisions
 from tests.fixtures.hosts import engine_at
+from tests.recounting import miscounts
 from tests.upgrades import app, catalog
 from tests.upgrades.access import check_roles
 from tests.upgrades.from_0_1_0 import resuming, saved
@@ -139,6 +140,11 @@ def test_pending_work_finishes_once_as_under_0_1_0(finished, part):
 @pytest.mark.parametrize("part", ["idempotency_keys", "message_ids"])
 def test_other_systems_see_the_same_ids(finished, part):
     assert finished.described[part] == saved.read_finished()[part]
+
+
+def test_the_kept_counts_stay_exact(finished):
+    with finished.connect(options="-c search_path=jobledger") as connection:
+        assert miscounts(connection.execute) == []
 
 
 def test_keys_keep_their_order(finished):

@@ -1,16 +1,19 @@
 """Dumps and restores, with the programs of an installed Postgres, which has lz4."""
 
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from jobledger.testing import postgres
+from jobledger.testing import advance, postgres
+from tests.manual.pages import DOCS, section
 from tests.programs import require_program
 from tests.upgrades import app, catalog
 from tests.upgrades.access import check_access
 from tests.upgrades.from_0_1_0 import saved
 from tests.upgrades.server import open_server
+from tests.waiting import wait_until
 
 LARGE = "compressible " * 10_000
 
@@ -69,6 +72,44 @@ def problems(database):
     # No relay is alive, so there is always one.
     findings = database.cli("doctor", "--json", code=1)
     return {finding["check"] for finding in findings if finding["level"] == "problem"}
+
+
+def test_the_runbook_s_restore(fresh, server, programs, dump):
+    steps = section(DOCS / "runbook.md", "Backup and restore")
+    migrate, recover, doctor = re.findall(r"`jobledger (.+?)`", steps)
+    starts = "select idempotency_key from starts where name = %s"
+    server.grant("read", fresh)
+    fresh.ledger.admin.create_token("leaked", "read")
+    app.work.submit("finished before")
+    running = app.work.submit("running", ["hang"])
+    later = app.work.using(delay=3600).submit("finished since")
+    with fresh.relay("tests.upgrades.app"):
+        wait_until(lambda: fresh.column(starts, "running") and fresh.sql("table writes"))
+        backup = dump(fresh)
+        fresh.ledger.admin.revoke_token("leaked")
+        advance(fresh.ledger, 3600)
+        lost = app.work.using(event_id="order:42").submit("accepted since")
+        later.result(20), lost.result(20)
+
+    with server.database() as copy:
+        subprocess.run([programs / "pg_restore", "--dbname", copy.url, backup], check=True)
+        copy.cli(*migrate.split())
+        (left,) = copy.cli(*recover.split(), "--json")["left"]
+        assert (left["task"], left["jobs"], left["action"]) == ("work", 1, "rerun")
+        assert copy.ledger.admin.revoke_token("leaked") == "revoked"
+        advance(copy.ledger, 3600)
+        again = copy.ledger.ref("work").using(event_id="order:42").submit(name="accepted since")
+        with copy.relay("tests.upgrades.app"):
+            for job in running, later, again:
+                copy.ledger.job(job.id).result(20)
+            copy.cli(*doctor.split())
+        written = ["accepted since", "finished before", "finished since", "running"]
+        assert sorted(copy.column("select name from writes")) == written
+        for name in "running", "finished since":
+            assert set(copy.column(starts, name)) == set(fresh.column(starts, name))
+        assert copy.column(starts, "accepted since") != fresh.column(starts, "accepted since")
+        with server.connect_as("read", copy) as reader:
+            assert reader.ledger.admin.count(state="done", task="work") == 4
 
 
 def test_doctor_reports_lost_revokes_until_they_are_back(restored):

@@ -22,6 +22,7 @@ from jobledger import (
     testing,
 )
 from jobledger.engine.wait.review import review_waits
+from tests.recounting import miscounts
 
 ERRORS = (JobFailed, JobCancelled, WaitTimeout)
 WAITING_FOR_NOTHING = """
@@ -216,6 +217,7 @@ class World:
 def test_no_wake_up_is_lost_no_signal_read_twice_and_no_replay_differs(ledger, connect, sql, seed):
     world = World(seed, ledger, connect, sql)
     world.stir(200)
+    assert miscounts(sql) == []
     world.settle_everything()
     world.check_signals()
     replayed = [answers for answers in world.answers.values() if len(answers) > 1]
