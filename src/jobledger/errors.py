@@ -37,7 +37,8 @@ class EventConflict(LedgerError):
 
 
 class Busy(LedgerError):
-    """The key has a due, pending job and the request said `on_busy="reject"`."""
+    """The key has a due, pending job and the request said `on_busy="reject"`; or an import would
+    grow a batch whose final job is under way."""
 
 
 class QueueFull(LedgerError):

@@ -45,6 +45,7 @@ _DATES = "day-first, month-first, or a layout such as %d/%m/%y."
 @click.option("--separator", metavar="CHARACTER", help="[default: , or ; or tab or |]")
 @click.option("--header-line", type=int, metavar="N", help="The line that names the columns.")
 @click.option("--total-row", type=click.Choice(["skip", "keep"]), help="For a last row of totals.")
+@click.option("--allow-unended", is_flag=True, help="Take a piped last row with no line break.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
 @click.option("--date-format", metavar="FORMAT", help=_DATES)
 @options.url_option

@@ -78,7 +78,7 @@ def test_no_cell_is_a_formula_and_late_arguments_get_a_column(ledger, check, dra
     header, *rows = csv.reader(io.StringIO(text, newline=""))
     assert header[:7] == ["job_id", "task", "state", "n", "args.state", "'=late", "result"]
     assert (rows[0][3:6], rows[-1][3:6]) == (["-1", "'=1+1", ""], ["2001", "", "1"])
-    assert {len(row) for row in rows} == {len(header)} and ";=" not in text
+    assert {len(row) for row in rows} == {len(header)} and not re.search("[;\t\r\n]=", text)
     assert {cell for row in rows for cell in row if cell.startswith(tuple("=+-@\t\r"))} == {"-1"}
 
 

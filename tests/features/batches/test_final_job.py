@@ -4,7 +4,7 @@ import io
 
 import pytest
 
-from jobledger import ResultTimeout
+from jobledger import Busy, LedgerError, QueueFull, ResultTimeout, current_run
 from jobledger.testing import advance, drain
 
 
@@ -104,3 +104,63 @@ def test_an_import_that_grows_before_it_finishes_runs_one_final_job(ledger, echo
         ledger.batch("b").add_file(echo, source, then=then and echo.request(then))
     assert after(0) == ["member", "member", second or "one"]
     assert ledger.admin.count(state="pending") == 0
+
+
+def test_its_prerequisites_must_exist_and_are_kept_from_pruning(ledger, echo, seal, after):
+    with pytest.raises(LedgerError, match="987654"):
+        seal(depends_on=[987654])
+    seal(depends_on=[echo.submit("early")])
+    assert after(0) == ["early"]
+    advance(ledger, 30)
+    ledger.admin.prune(older_than=1)
+    assert after(30) == ["member", "final"]
+
+
+@pytest.fixture
+def grow(ledger, echo):
+    def grow(rows, then=None):
+        source = io.BytesIO(b'{"value": "member"}\n' * rows)
+        return ledger.batch("b").add_file(echo, source, then=then).added
+
+    return grow
+
+
+def test_released_but_not_started_it_runs_once_after_longer_input(echo, grow, after):
+    grow(1, echo.using(delay=30).request("final"))
+    assert (after(0), grow(2)) == (["member"], 1)
+    assert [after(0), after(60)] == [["member"], ["final"]]
+
+
+def test_longer_input_is_refused_while_it_runs_or_is_suspended(ledger, grow, after):
+    @ledger.task
+    def final():
+        with pytest.raises(Busy, match="under way"):
+            grow(2)
+        current_run().sleep("rest", 30)
+        return "final"
+
+    grow(1, final.request())
+    after(0)
+    with pytest.raises(Busy, match="under way"):
+        grow(2)
+    assert (after(30), grow(2)) == (["final"], 1)
+
+
+def test_longer_input_that_adds_nothing_does_not_run_it_again(ledger, echo, grow, after):
+    grow(1, echo.request("final"))
+    assert after(0) == ["member", "final"]
+    ledger.queue("default", max_pending=1)
+    echo.submit("other")
+    with pytest.raises(QueueFull):
+        grow(2)
+    assert (grow(1), after(0)) == (0, ["other"])
+
+
+def test_it_is_released_if_the_batch_is_cancelled_while_it_grows(ledger, echo, grow, after):
+    grow(1, echo.request("final"))
+    ledger.queue("default", max_pending=4)
+    with pytest.raises(QueueFull):
+        grow(9)
+    assert set(after(0)) == {"member"}
+    ledger.batch("b").cancel()
+    assert after(0) == ["final"] and ledger.batch("b").wait(0).state == "cancelled"

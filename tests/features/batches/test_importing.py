@@ -114,6 +114,19 @@ def test_a_pipe_that_breaks_off_in_a_row_goes_on_and_a_cancel_ends_it(ledger, lo
     assert numbers() == list(range(n))
 
 
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_a_piped_table_that_is_cut_in_its_last_cell_stores_no_wrong_value(
+    ledger, load, numbers, is_checked
+):
+    if is_checked:
+        ledger.task(name="t")(lambda m, n: None)
+    with pytest.raises(InvalidRequest, match="line 3 has no line break.*--allow-unended"):
+        load(Pipe(b"m,n\n1,100\n2,2"))
+    load(Pipe(b"m,n\n1,100\n2,200"), allow_unended=True)
+    assert load(io.BytesIO(b"m,n\n1,100\n2,200\n3,300")) == (3, 1)
+    assert numbers() == ["100", "200", "300"]
+
+
 def test_a_full_queue_cuts_it_short_unless_it_waits(ledger, load, numbers):
     @ledger.task
     async def t(n: int): ...

@@ -10,11 +10,15 @@ AFTER = ("result", "error", "key", "event_id", "group")
 CARRIED = ("task", "key", "group")
 
 _PREFIX = "args."
-# Where a spreadsheet may start a formula: at a cell's start, and after a semicolon in the regions
-# where that separates cells. An apostrophe there gets one too, so that the guard can be undone.
-_FORMULA = re.compile(r"""^(?=[\s\0=+\-@＝＋－＠'])|(?<=;)(?=['"\s]*[=+\-@])""")
-_GUARD = re.compile(r"""^'(?=[\s\0=+\-@＝＋－＠'])|(?<=;)'(?=['"\s]*[=+\-@])""")
-_SUSPECT = re.compile(r"\0[\s\0=+\-@＝＋－＠']")
+# Where a spreadsheet may start a formula: at a cell's start and, if it expects another separator
+# and so misses the quotes, after a semicolon, a tab or a line break. An apostrophe there gets one
+# too, so that the guard can be undone.
+_FIRST = r"[\s\0=+\-@＝＋－＠']"
+_BREAKS = ";\t\r\n"
+_LATER = r"""(?:['"]|[^\S\t\r\n])*[=+\-@]"""
+_FORMULA = re.compile(rf"^(?={_FIRST})|(?<=[{_BREAKS}])(?={_LATER})")
+_GUARD = re.compile(rf"^'(?={_FIRST})|(?<=[{_BREAKS}])'(?={_LATER})")
+_SUSPECT = re.compile(rf"\0{_FIRST}")
 
 
 def is_export(names: Collection[str]) -> bool:
@@ -37,7 +41,7 @@ def guard(text: str) -> str:
 def needs_guard(texts: list[str]) -> bool:
     """False only if `guard` would change none of them."""
     whole = "\0" + "\0".join(filter(None, texts))
-    return ";" in whole or _SUSPECT.search(whole) is not None
+    return any(mark in whole for mark in _BREAKS) or _SUSPECT.search(whole) is not None
 
 
 def unguard(cell: str) -> str:

@@ -14,6 +14,7 @@ from jobledger.engine.store import Store
 from jobledger.engine.submit.accept import refusal_error
 from jobledger.engine.submit.requests import Request, digest_of, encode_requests, options_of
 from jobledger.errors import (
+    Busy,
     DatabaseUnavailable,
     EventConflict,
     InvalidRequest,
@@ -122,6 +123,11 @@ class Filling:
                 return InvalidRequest(
                     f"{batch} is {refusal} and takes no new work; put only the work that it lacks "
                     "in a batch with another name, since that knows nothing of this one's jobs"
+                )
+            case "finishing":
+                return Busy(
+                    f"{batch} is shorter than this input, but its final job, {subject}, is under "
+                    "way; repeat this once that has ended, or cancel that job first"
                 )
             case "resealed":
                 return EventConflict(

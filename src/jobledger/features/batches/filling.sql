@@ -39,12 +39,11 @@ begin
     if trying > 0 and b.cancelled_at is not null then
         refusal := 'cancelled';
     elsif trying > 0 and b.sealed_at is not null then
-        if is_import and b.may_grow then
-            update _batch
-            set sealed_at = null, finished_at = null, final_job_id = case when finished_at is null then final_job_id end
-            where id = b.id;
-        else
+        if not (is_import and b.may_grow) then
             refusal := 'sealed';
+        elsif _is_final_job_under_way(b) then
+            refusal := 'finishing';
+            subject := b.final_job_id;
         end if;
     end if;
     if refusal is not null then
@@ -70,7 +69,12 @@ begin
             trying := case when refusal = 'full' then trying / 2 else 0 end;
         end loop;
     end if;
-    update _batch set total = total + added where id = b.id and added > 0;
+    if added > 0 then
+        if b.finished_at is not null then
+            perform _withdraw_final_job(b, 'its batch has grown, and gets another final job');
+        end if;
+        update _batch set total = total + added, sealed_at = null, finished_at = null where id = b.id;
+    end if;
     taken := coalesce(places[trying + 1] - 1, cardinality(is_new));
 end $$;
 
@@ -135,18 +139,21 @@ returns text language plpgsql @entry as $$
 declare
     b _batch := _lock_batch(sealed_id::bigint);
     final uuid[] := digests;
+    unknown bigint;
 begin
     if rows::bigint between 0 and b.logged - 1 then
         return json_build_array(0, 0, 'shorter', b.total::text);
     elsif b.sealed_at is null or (b.may_grow and rows is not null and b.final_digest is null and final is not null) then
+        unknown := _find_unknown_prerequisite(array[json_populate_record(null::_request, options::json)]);
+        if unknown is not null then
+            return json_build_array(0, 0, 'unknown', unknown::text);
+        end if;
         -- One that was opened again keeps its final job, unless it is given another.
-        if b.final_job_id is not null and b.final_digest <> all(final) then
-            perform _command_jobs('cancel', array[b.final_job_id], 'its batch was given another final job');
-            delete from _wait where job_id = b.final_job_id and name = '';
-            b.final_job_id := null;
+        if b.final_digest <> all(final) then
+            perform _withdraw_final_job(b, 'its batch was given another final job');
         end if;
         update _batch
-        set final_job_id = b.final_job_id, sealed_at = coalesce(sealed_at, _now()), finished_at = null,
+        set sealed_at = coalesce(sealed_at, _now()), finished_at = null,
             may_grow = rows is not null, final_digest = coalesce(final[1], final_digest),
             final_options = coalesce(options, final_options), final_arguments = coalesce(arguments, final_arguments)
         where id = b.id returning * into b;

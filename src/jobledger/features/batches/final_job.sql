@@ -4,6 +4,8 @@ create function _accept_final_job(b _batch) returns bigint language plpgsql as $
 declare
     final _request := (_parse_requests(b.final_options, b.final_arguments))[1];
 begin
+    -- This keeps its prerequisites from being pruned before it waits for them.
+    insert into _awaited_job select distinct final.id, '', unnest(final.depends_on);
     -- These, and a wake tag, take effect when it is released.
     final.delay := null;
     final.depends_on := null;
@@ -40,6 +42,7 @@ begin
     update _job set expires_at = expires_at + postponed where id = final.id and expires_at is not null;
     if final.depends_on is not null then
         delete from _wait where job_id = final.id and name = '';
+        delete from _awaited_job where job_id = final.id and wait_name = '';
         perform _await_prerequisites(array[final]);
     else
         perform _resume_jobs(array[final.id], 'batch');
@@ -49,4 +52,22 @@ begin
         perform _bound_timers(array[final], _now()) where final.max_delay is not null;
     end if;
     return true;
+end $$;
+
+-- Whether it has started and not settled. If it has not started, it cannot until the transaction ends.
+create function _is_final_job_under_way(b _batch) returns boolean language plpgsql as $$
+begin
+    perform _lock_unmerged_jobs(array[b.final_job_id]) where b.final_job_id is not null;
+    return exists (select from _live_run where job_id = b.final_job_id)
+        or exists (select from _outbox where job_id = b.final_job_id and generation > 0);
+end $$;
+
+-- Cancels it unless it has settled, and leaves the batch to accept another.
+create function _withdraw_final_job(b _batch, reason text) returns void language plpgsql as $$
+begin
+    if b.final_job_id is not null then
+        perform _command_jobs('cancel', array[b.final_job_id], reason);
+        delete from _wait where job_id = b.final_job_id and kind = 'batch' and ended_at is null;
+        update _batch set final_job_id = null where id = b.id;
+    end if;
 end $$;

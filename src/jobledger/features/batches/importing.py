@@ -123,7 +123,10 @@ class Import:
             file = _open(source, stack)
             codec = self._spec.signature.arguments if self._spec else None
             limits, name = self._store.registry.limits, str(getattr(file, "name", ""))
-            reader = Reader(self._task, codec, limits, self._file_options, name)
+            options = self._file_options.copy()
+            # Many files lack their last line break, but so does a pipe whose writer has died.
+            options["allow_unended"] = options.get("allow_unended") or file.seekable()
+            reader = Reader(self._task, codec, limits, options, name)
             total = None
             blocks: Iterable[Block] = ((rows.arguments, rows.options) for rows in reader.read(file))
             # Only a pipe that no task checks is stored as it comes.

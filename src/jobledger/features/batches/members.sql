@@ -71,8 +71,12 @@ begin
             perform from _batch where id = b.id for no key update;
         end if;
         if found then
-            update _batch set cancelled_at = _now() where id = b.id and cancelled_at is null and finished_at is null;
+            -- One that an import has opened again still owes its final job.
+            update _batch
+            set cancelled_at = _now(), sealed_at = coalesce(sealed_at, case when final_options is not null then _now() end)
+            where id = b.id and cancelled_at is null and finished_at is null;
             if found then
+                insert into _notice (kind, subject_id, jobs) select 'batch', b.id, 0 where b.final_options is not null;
                 perform _add_to_audit('cancel_batch', null, batch_name, who, why, 'batch ' || b.id);
             end if;
         end if;

@@ -152,6 +152,7 @@ def test_spellings(annotation, cells, values):
         (float, ["NaN"], "no NaN", None, None),
         (float, ["1,23,4"], "valid number", None, None),
         (int, ["1.234"], "whole number", {"decimal": ","}, 1234),
+        (int, ["5.000"], "two ways", {"decimal": ","}, 5000),
         (int, ["1.23457E+11"], "lost its last digits", None, None),
         (int, [""], "needs a value", None, None),
     ],

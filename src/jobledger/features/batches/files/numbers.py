@@ -73,10 +73,12 @@ class Numbers:
         return self._convert(number, "e" in digits.lower())
 
     def _usual_mark(self, digits: str) -> str | None:
+        is_integer = self._kind == "integer"
+        if is_integer and "." in digits and digits.endswith("000"):
+            return None  # One is as whole as a thousand.
         if self._expects_point:
-            return "." if "." in digits or self._kind == "integer" else None
-        is_whole = self._kind == "integer" and "." in digits and not digits.endswith("000")
-        return "," if is_whole else None
+            return "." if "." in digits or is_integer else None
+        return "," if is_integer and "." in digits else None
 
     def _convert(self, number: Decimal, has_exponent: bool) -> Any:
         if self._kind == "decimal":

@@ -23,6 +23,7 @@ class FileOptions(TypedDict, total=False):
     separator: str | None
     header_line: int | None
     total_row: Literal["skip", "keep"] | None
+    allow_unended: bool | None
     decimal: Literal[".", ","] | None
     date_format: str | None
 
@@ -39,6 +40,9 @@ def check_options(options: FileOptions) -> None:
             check_count(name, value, most=1000)
         elif name == "total_row":
             check_word(name, value, "skip", "keep")
+        elif name == "allow_unended":
+            if not isinstance(value, bool):
+                raise InvalidRequest(f"{name} must be True or False, not {value!r}")
         elif name == "decimal":
             check_word(name, value, ".", ",")
         else:

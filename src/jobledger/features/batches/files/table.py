@@ -42,6 +42,7 @@ class Table:
         self._problems, self._note = problems, note
         # How much text the reader has been given, and whether that ends with a whole line.
         self._chars, self._is_unended = 0, False
+        self._may_be_cut = not options.get("allow_unended", True)
         # The limit is the process's own, so it is only ever raised.
         csv.field_size_limit(max(csv.field_size_limit(), max_size))
         lines, sample = chain.from_iterable(self._split_lines(blocks)), []
@@ -69,6 +70,11 @@ class Table:
                 del lines[0], rows[0]
             if not (cells := self._to_columns(lines, rows)).lines:
                 continue
+            if self._is_unended and cells.lines[-1] == lines[-1] and self._may_be_cut:
+                cause = "has no line break after it, so the pipe may have been cut in its last cell"
+                self._problems.add(
+                    lines[-1], None, f"{cause}; if it is whole, pass --allow-unended"
+                )
             if held:
                 yield Cells([held[0]], [[cell] for cell in held[1]])
             held = None
