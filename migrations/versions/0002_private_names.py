@@ -266,7 +266,6 @@ def _changes() -> list[str]:
         update _batch set is_old = true, lacks_log = true, may_grow = input_digest is not null;
         alter table _batch drop input_digest;
         drop table _batch_part;
-        truncate _batch_request;
         create table _batch_log (
             batch_id bigint, start bigint, digests bytea not null, primary key (batch_id, start));
 

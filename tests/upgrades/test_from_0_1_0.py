@@ -9,13 +9,14 @@ from alembic.runtime.migration import MigrationContext
 from sqlalchemy import text
 
 import jobledger.alembic
-from jobledger import Busy, EventConflict, QueueFull, SchemaError
+from jobledger import Busy, EventConflict, InvalidRequest, QueueFull, SchemaError
 from jobledger.admin.retention import sum_counts
 from jobledger.db.migrate import load_revisions
 from tests.fixtures.hosts import engine_at
 from tests.recounting import miscounts
 from tests.upgrades import app, catalog
 from tests.upgrades.access import check_roles
+from tests.upgrades.database import Database
 from tests.upgrades.from_0_1_0 import resuming, saved
 from tests.upgrades.from_0_1_0.resuming import job_id, lines, squares
 from tests.waiting import wait_until
@@ -235,6 +236,29 @@ def test_unfinished_batches_resume(upgraded, tmp_path):
     for name, count in {"half added": 1050, "half imported": 12, "half piped": 2050}.items():
         members = app.ledger.batch(name).outcomes()
         assert [member.args["n"] for member in members] == list(range(count)), name
+
+
+def test_a_role_that_only_submits_resumes_an_unchanged_add(upgraded, server):
+    with closing(Database(upgraded.url_with(username=server.role_prefix + "submit"))) as role:
+        batch = role.ledger.batch("half added")
+        with pytest.raises(InvalidRequest, match="access 'follow'"):
+            batch.add(app.square.using(queue="moved").request(n) for n in range(1050))
+        assert [batch.add(squares(1050)) for _ in range(2)] == [50, 0]
+    assert app.ledger.batch("half added").add(squares(1060)) == 10
+
+
+def test_an_add_can_be_repeated_after_its_members_were_pruned(upgraded):
+    batch = app.ledger.batch("cancelled")
+    app.ledger.admin.prune(0, states=["cancelled"])
+    assert (
+        upgraded.value(
+            "select count(*) from jobledger.jobs where batch_id = %s", batch.snapshot().id
+        )
+        == 0
+    )
+    assert batch.add(squares(2)) == 0
+    with pytest.raises(InvalidRequest, match="cancelled"):
+        batch.add(squares(3))
 
 
 def test_a_seal_can_be_repeated(upgraded):

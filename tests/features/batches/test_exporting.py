@@ -2,12 +2,14 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import pytest
 
 from jobledger import Fail, InvalidRequest, JobNotFound
 
 TEXTS = ["=1+1", "+1", "-x", "@a", "\t=1", " lead and trail ", "'quoted", "a;=1", 'é,"\r\n', "007"]
+TEXTS += ["a\r\n=1", "a\t=1", "a\n'=1"]
 
 
 @pytest.fixture

@@ -121,17 +121,41 @@ def test_a_call_may_leave_a_long_log_anywhere(ledger):
     assert batch.add(request(n=n) for n in [*numbers[:5101], -1, 0, *numbers[5101:]]) == 2
 
 
-def test_a_batch_of_0_1_0_resumes_after_its_model_has_gained_a_field(deploy, sql):
+def test_a_dataclass_must_say_whether_a_generated_field_counts(deploy):
+    @dataclass
+    class Unclear:
+        id: int
+        token: UUID = field(default_factory=uuid4)
+
+    @dataclass
+    class Clear:
+        id: int
+        token: UUID = field(default_factory=uuid4, compare=False)
+        note: str = field(default_factory=str)
+
+    batch, request = deploy(Unclear, "nested")
+    with pytest.raises(InvalidRequest, match=r"Unclear\.token .*compare=False"):
+        batch.add([request(0)])
+    batch, request = deploy(Clear, "nested")
+    assert [batch.add(map(request, range(n))) for n in (30, 50)] == [30, 20]
+
+
+def test_a_batch_of_0_1_0_resumes_after_its_model_has_gained_a_field(ledger, deploy, sql):
     class Old(BaseModel):
         id: int
         limit: int = 1
+        token: UUID = Field(default_factory=uuid4)
 
     class New(Old):
         note: str = "none"
+        nonce: UUID = Field(default_factory=uuid4)
 
     batch, request = deploy(Old, "nested")
     batch.add(map(request, range(30)))
     sql("update _batch set is_old = true, lacks_log = true, logged = 0; delete from _batch_log")
+    mended = ledger.job(next(batch.outcomes()).job_id)
+    mended.cancel()
+    ledger.admin.retry_job(mended.id, args={"rows": {}})
     batch, request = deploy(New, "nested", queue="moved")
     assert batch.add(map(request, range(50))) == 20
     batch.seal()

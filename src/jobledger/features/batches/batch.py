@@ -19,6 +19,7 @@ from jobledger.features.batches import exporting
 from jobledger.features.batches.exporting import File, Format, OnProgress
 from jobledger.features.batches.files.options import FileOptions
 from jobledger.features.batches.filling import MAX_CHUNK_BYTES, Chunk, Filling
+from jobledger.features.batches.identity import check_repeatable
 from jobledger.features.batches.importing import Import, Imported, TaskWithOptions
 from jobledger.tuning import tuning
 
@@ -71,6 +72,7 @@ class _Adding(Filling):
         return len(self._gathered) >= tuning.batch_chunk or self._size >= MAX_CHUNK_BYTES
 
     def write_gathered(self) -> Operation[None]:
+        check_repeatable(self._gathered)
         chunk, self._gathered, self._size = Chunk(self._gathered), [], 0
         return self.write(chunk)
 

@@ -1,7 +1,8 @@
 -- Adding to a batch and sealing it. Whoever does holds the batch's row. The functions that may run in
 -- a caller's transaction take and return text, and return a refusal rather than raise it.
 
--- Gives its ID, whether it is of 0.1.0, whether it lacks its log, and whether that is all indexed.
+-- Gives its ID, whether it is of 0.1.0, whether it lacks its log, whether that is all indexed, and
+-- whether it is closed to new work.
 create function _open_batch(batch_name text) returns text language plpgsql @entry as $$
 begin
     if not exists (select from _batch where name = batch_name) then
@@ -9,7 +10,8 @@ begin
         insert into _batch (name, created_at) values (batch_name, _now()) on conflict do nothing;
     end if;
     return (
-        select json_build_array(id, is_old, lacks_log, indexed > 0 and indexed = logged)
+        select json_build_array(
+            id, is_old, lacks_log, indexed > 0 and indexed = logged, coalesce(sealed_at, cancelled_at) is not null)
         from _batch where name = batch_name);
 end $$;
 
@@ -120,13 +122,7 @@ begin
     if b.indexed = 0 or b.indexed < b.logged then
         return json_build_array(0, 0, 'lost', null);
     end if;
-    select array_agg(coalesce(in_this_call, 0) + copy > coalesce(in_batch, 0) order by place) into is_new
-    from (
-        select digest, place, row_number() over (partition by digest order by place) as copy
-        from unnest(seen) with ordinality as s (digest, place)) s,
-        lateral (
-            select max(copies) as in_batch, max(copies) filter (where call_id = this_call_id) as in_this_call
-            from _batch_request where batch_id = b.id and digest = s.digest) before;
+    is_new := _find_new_requests(b.id, this_call_id, seen);
     answer := _accept_members(b, options, arguments, is_new, is_import::boolean);
     perform _count_copies(b.id, this_call_id, seen[:answer.taken]);
     return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);

@@ -18,23 +18,47 @@ from jobledger.registry import Registry
 # The places in some JSON that hold a default. Each key or index gives None, or the places within.
 Defaults: TypeAlias = "dict[str | int, Defaults | None]"
 
+# Fields whose default is made anew each time, as from the clock or at random: each one's class and
+# name.
+Generated: TypeAlias = set[tuple[type, str]]
+
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class DefaultedRequest(Request[Any]):
     """Its arguments hold a model or a dataclass with fields that the caller did not give."""
 
-    __slots__ = ("defaults",)
+    __slots__ = ("defaults", "generated")
     defaults: Defaults
+    # Those that the caller did not give or, in a dataclass, may not have given.
+    generated: Generated
 
 
 def mark_defaults(request: Request[Any], given: Any) -> Request[Any]:
     """`given` is the value that its arguments were encoded from, which may change later."""
-    if not (defaults := _find_defaults(given)):
+    generated: Generated = set()
+    if not ((defaults := _find_defaults(given, generated)) or generated):
         return request
     marked = DefaultedRequest(request.options, request.arguments)
-    marked.defaults = defaults
+    marked.defaults, marked.generated = defaults, generated
     return marked
+
+
+def find_generated(requests: Iterable[Request[Any]]) -> Generated:
+    return {field for r in requests if type(r) is DefaultedRequest for field in r.generated}
+
+
+def check_repeatable(requests: Iterable[Request[Any]]) -> None:
+    """To count a generated value would run rows twice, and to leave out a given one lose them."""
+    for kind, name in find_generated(requests):
+        declared = getattr(kind, "__dataclass_fields__", {}).get(name)
+        if declared and declared.compare:
+            raise InvalidRequest(
+                f"a repeat of this add could not recognise its requests: {kind.__name__}.{name} "
+                "has a default_factory, and a dataclass does not record whether that was used. "
+                "Remove the default; or, if the field does not tell requests apart, declare it "
+                "with compare=False"
+            )
 
 
 def identify(requests: Iterable[Request[Any]]) -> list[bytes]:
@@ -53,8 +77,11 @@ def identify(requests: Iterable[Request[Any]]) -> list[bytes]:
     return digests
 
 
-def without_defaults(registry: Registry, request: Request[Any]) -> Request[Any]:
-    """For a batch of 0.1.0, which did not record what was given: every default is left out."""
+def without_defaults(
+    registry: Registry, request: Request[Any], generated: Generated
+) -> Request[Any]:
+    """For a batch of 0.1.0, which did not record what was given: every default is left out, and so
+    are the `generated` fields."""
     plain: Request[Any] = Request(request.options, request.arguments)
     if (spec := registry.tasks.get(from_json(request.options)["task"])) is None:
         return plain
@@ -64,7 +91,7 @@ def without_defaults(registry: Registry, request: Request[Any]) -> Request[Any]:
         marked = DefaultedRequest(request.options, codec.encode(value, ordered=True))
     except InvalidRequest:  # It does not fit the task, and so has none of its defaults.
         return plain
-    marked.defaults = _find_defaults(value, even_if_given=True)
+    marked.defaults = _find_defaults(value, generated, even_if_given=True)
     return marked
 
 
@@ -88,9 +115,10 @@ def _remove(data: Any, defaults: Defaults) -> None:
             _remove(data[place], within)
 
 
-def _find_defaults(value: Any, even_if_given: bool = False) -> Defaults:
+def _find_defaults(value: Any, generated: Generated, even_if_given: bool = False) -> Defaults:
+    """It adds to `generated`; or, with `even_if_given`, takes those fields for defaults."""
     if isinstance(value, RootModel):
-        return _find_defaults(value.root, even_if_given)
+        return _find_defaults(value.root, generated, even_if_given)
     found: Defaults = {}
     parts: list[tuple[str | int, Any]] = []
     if isinstance(value, dict):
@@ -100,29 +128,54 @@ def _find_defaults(value: Any, even_if_given: bool = False) -> Defaults:
         if not _SCALARS.issuperset(map(type, value)):
             parts = list(enumerate(value))
     else:
-        for name, key, field in _fields_of(type(value)):  # type: ignore[arg-type]
+        for name, key, field, has_factory in _fields_of(type(value)):  # type: ignore[arg-type]
             item = getattr(value, name, None)
-            if field is not None and _is_default(value, name, item, field, even_if_given):
+            is_default = field is not None and _is_default(value, name, item, field, even_if_given)
+            if has_factory and item is not None and not _has_parts(item):
+                if even_if_given:
+                    is_default |= (type(value), name) in generated
+                elif is_default or not isinstance(value, BaseModel):
+                    generated.add((type(value), name))
+                is_default |= not getattr(field, "compare", True)
+            if is_default:
                 found[key] = None
             else:
                 parts.append((key, item))
     for place, item in parts:
-        if type(item) not in _SCALARS and (within := _find_defaults(item, even_if_given)):
+        if type(item) not in _SCALARS and (
+            within := _find_defaults(item, generated, even_if_given)
+        ):
             found[place] = within
     return found
 
 
 @cache
-def _fields_of(kind: type) -> list[tuple[str, str, Any]]:
-    """Each field's name, its key in JSON, and its declaration if it has a default."""
+def _fields_of(kind: type) -> list[tuple[str, str, Any, bool]]:
+    """Each field's name, its key in JSON, its declaration if it has a default, and whether a
+    function makes that."""
+    fields: list[tuple[str, str, Any]] = []
     if issubclass(kind, BaseModel):
-        return [
+        fields = [
             (name, f.serialization_alias or name, None if f.is_required() or _is_tag(f) else f)
             for name, f in kind.model_fields.items()
         ]
-    if dataclasses.is_dataclass(kind):
-        return [(f.name, f.name, None if _is_tag(f) else f) for f in dataclasses.fields(kind)]
-    return []
+    elif dataclasses.is_dataclass(kind):
+        fields = [(f.name, f.name, None if _is_tag(f) else f) for f in dataclasses.fields(kind)]
+    return [(*each, each[2] is not None and _has_factory(each[2])) for each in fields]
+
+
+def _has_factory(field: Any) -> bool:
+    """One that may make something else each time, for a field that a caller can give."""
+    make = (field.default if isinstance(field.default, FieldInfo) else field).default_factory
+    return callable(make) and not _is_constant(make) and field.init is not False
+
+
+def _is_constant(make: Any) -> bool:
+    return isinstance(make, type) and make.__module__ in ("builtins", "collections", "decimal")
+
+
+def _has_parts(item: Any) -> bool:
+    return isinstance(item, list | dict | set | tuple) or bool(_fields_of(type(item)))  # type: ignore[arg-type]
 
 
 def _is_tag(field: Any) -> bool:
@@ -135,13 +188,17 @@ def _is_tag(field: Any) -> bool:
 
 def _is_default(record: Any, name: str, item: Any, field: Any, even_if_given: bool) -> bool:
     # A dataclass does not say what it was given.
-    is_known = isinstance(record, BaseModel) and not even_if_given
-    if is_known and name in record.model_fields_set:
+    is_model = isinstance(record, BaseModel)
+    is_left_out = is_model and name not in record.model_fields_set
+    if is_model and not is_left_out and not even_if_given:
         return False
     if isinstance(field.default, FieldInfo):  # In one of pydantic's dataclasses.
         field = field.default
-    if not (isinstance(item, list | dict | set | tuple) or _fields_of(type(item))):  # type: ignore[arg-type]
-        return is_known or bool(item == field.default) or getattr(field, "init", None) is False
+    if not _has_parts(item):
+        if is_left_out or field.init is False:
+            return True
+        if not _is_constant(field.default_factory):
+            return bool(item == field.default)
     # A container may have been filled since.
     if isinstance(field, FieldInfo):
         others = getattr(record, "__dict__", {})

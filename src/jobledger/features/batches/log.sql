@@ -52,35 +52,19 @@ begin
     return null;
 end $$;
 
--- The next members of a batch of 0.1.0, from which its log is made, as a JSON array of ID, options and
--- arguments.
-create function _read_old_members(of_batch text, after text) returns text language plpgsql @entry as $$
+-- For each request: whether this call has now seen more copies of it than any call before.
+create function _find_new_requests(of_batch bigint, this_call bigint, seen uuid[]) returns boolean[]
+language plpgsql as $$
 begin
-    return (
-        select coalesce(json_agg(json_build_array(id, options::text, args::text) order by id), '[]')
+    return array(
+        select coalesce(in_this_call, 0) + copy > coalesce(in_batch, 0)
         from (
-            select j.id, json_build_object('task', task, 'key', key, 'event_id', event_id) as options, args,
-                sum(octet_length(args::text)) over (
-                    order by j.id rows between unbounded preceding and 1 preceding) as bytes_before
-            from unnest(_page_members(of_batch::bigint, after::bigint)) as m (id),
-                lateral (select * from _job t where t.id = m.id offset 0) j) page
-        where coalesce(bytes_before, 0) < 4 * 1024 * 1024);
+            select digest, place, row_number() over (partition by digest order by place) as copy
+            from unnest(seen) with ordinality as s (digest, place)) s,
+            lateral (
+                select max(copies) as in_batch, max(copies) filter (where call_id = this_call) as in_this_call
+                from _batch_request where batch_id = of_batch and digest = s.digest) before
+        order by place);
 end $$;
 
--- Logs those members, which follow `place` others. No digests mark the end.
-create function _log_old_members(of_batch text, place text, digests text) returns text
-language plpgsql @entry as $$
-declare
-    b _batch := _lock_batch(of_batch::bigint);
-begin
-    if b.lacks_log and place::bigint = b.logged then
-        perform _append_log(b, decode(digests, 'hex'));
-        -- If members were pruned, longer input could not be told from theirs.
-        update _batch set lacks_log = false, may_grow = may_grow and logged = total
-        where id = b.id and digests = '';
-    end if;
-    return null;
-end $$;
-
-grant execute on function _leave_log, _log_old_members, _shows_payloads to submit;
-grant execute on function _read_old_members to follow, repair;
+grant execute on function _leave_log to submit;

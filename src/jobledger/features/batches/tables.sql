@@ -43,7 +43,8 @@ create index _notice_batch on _notice (subject_id) where kind = 'batch';
 create table _batch_log (batch_id bigint, start bigint, digests bytea not null, primary key (batch_id, start));
 
 -- Once a call has differed from the log: how many copies of a request each call has seen, with the log
--- as call 0. The batch holds as many as the call that saw the most.
+-- as call 0. The batch holds as many as the call that saw the most. The rows that 0.1.0 wrote have
+-- digests of its own kind.
 create table _batch_request (
     batch_id bigint,
     digest uuid,

@@ -1,0 +1,59 @@
+-- Batches that were begun on 0.1.0, which kept no log, and whose digests covered every option.
+
+-- The next members, from which the log is made, as a JSON array of ID, options and the arguments that
+-- they were added with.
+create function _read_old_members(of_batch text, after text) returns text language plpgsql @entry as $$
+begin
+    return (
+        select coalesce(json_agg(json_build_array(id, options::text, args::text) order by id), '[]')
+        from (
+            select j.id, json_build_object('task', task, 'key', key, 'event_id', event_id) as options, args,
+                sum(octet_length(args::text)) over (
+                    order by j.id rows between unbounded preceding and 1 preceding) as bytes_before
+            from unnest(_page_members(of_batch::bigint, after::bigint)) as m (id),
+                lateral (
+                    select id, task, key, event_id, coalesce((
+                        select old_values -> 'args' from _audit
+                        where job_id = m.id and old_values -> 'args' is not null order by id + 0 limit 1), args) as args
+                    from _job t where t.id = m.id offset 0) j) page
+        where coalesce(bytes_before, 0) < 4 * 1024 * 1024);
+end $$;
+
+-- Logs those members, which follow `place` others. No digests mark the end.
+create function _log_old_members(of_batch text, place text, digests text) returns text
+language plpgsql @entry as $$
+declare
+    b _batch := _lock_batch(of_batch::bigint);
+begin
+    if b.lacks_log and place::bigint = b.logged then
+        perform _append_log(b, decode(digests, 'hex'));
+        -- If members were pruned, longer input could not be told from theirs.
+        update _batch set lacks_log = false, may_grow = may_grow and logged = total
+        where id = b.id and digests = '';
+    end if;
+    return null;
+end $$;
+
+-- One chunk of a call, judged by the digests of 0.1.0. These also know pruned members and replayed event
+-- IDs, and need no access to arguments. But after an option has changed they know nothing, so a request
+-- is new only once the call has repeated every member, and only until the log is begun.
+create function _add_by_old_digests(
+    to_batch text, this_call text, place text, digests text, options text, arguments text
+) returns text language plpgsql @entry as $$
+declare
+    b _batch := _lock_batch(to_batch::bigint);
+    seen uuid[] := digests;
+    is_new boolean[] := _find_new_requests(b.id, this_call::bigint, seen);
+    repeats integer := cardinality(array_positions(is_new, false));
+    answer record;
+begin
+    if true = any(is_new) and not (b.lacks_log and b.logged = 0 and place::bigint + repeats >= b.total) then
+        return json_build_array(0, 0, 'undecided', null);
+    end if;
+    answer := _accept_members(b, options, arguments, is_new, false);
+    perform _count_copies(b.id, this_call::bigint, seen[:answer.taken]);
+    return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);
+end $$;
+
+grant execute on function _log_old_members, _add_by_old_digests, _shows_payloads to submit;
+grant execute on function _read_old_members to follow, repair;
