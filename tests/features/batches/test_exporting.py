@@ -84,6 +84,13 @@ def test_no_cell_is_a_formula_and_late_arguments_get_a_column(ledger, check, dra
     assert {cell for row in rows for cell in row if cell.startswith(tuple("=+-@\t\r"))} == {"-1"}
 
 
+def test_a_table_says_that_an_exported_null_takes_the_default(ledger, check):
+    ledger.batch("b").add([check.request(1, "x", None)])
+    ledger.batch("b").export(out := io.BytesIO(), "csv")
+    ledger.batch("c").add_file(check, io.BytesIO(out.getvalue()), on_note=(notes := []).append)
+    assert [note.partition(" take")[0] for note in notes] == ["Empty cells of 'extra'"]
+
+
 def test_a_failed_export_leaves_the_file_as_it_was(ledger, check, command, drain, tmp_path):
     batch, path = ledger.batch("b"), tmp_path / "out.csv"
     batch.add([check.request(1, "x"), check.request(-1, "x")])

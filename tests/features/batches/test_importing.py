@@ -127,6 +127,16 @@ def test_a_piped_table_that_is_cut_in_its_last_cell_stores_no_wrong_value(
     assert numbers() == ["100", "200", "300"]
 
 
+def test_a_batch_that_is_half_pruned_does_not_grow(ledger, load, drain, sql):
+    ledger.task(name="t")(lambda n: None)
+    load(Pipe(lines(range(3))))
+    drain()
+    ledger.admin.prune(0)
+    assert sql("select _prune_batch('infinity', 1)") == [(True,)]
+    with pytest.raises(InvalidRequest, match="sealed"):
+        load(Pipe(lines(range(3))))
+
+
 def test_a_full_queue_cuts_it_short_unless_it_waits(ledger, load, numbers):
     @ledger.task
     async def t(n: int): ...

@@ -139,6 +139,8 @@ begin
     if not found then
         return false;
     end if;
+    -- With part of its log gone, an import would take old rows for new.
+    update _batch set may_grow = false where id = emptied and may_grow;
     delete from _batch_request where ctid = any(array(
         select ctid from _batch_request where batch_id = emptied limit max_rows));
     if not found then

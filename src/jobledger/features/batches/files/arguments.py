@@ -39,6 +39,14 @@ def read_table(table: Table, mapping: Mapping, problems: Problems) -> Iterator[R
                         f"{table.header_line}; name it, or pass --ignore-column {place + 1}. If "
                         "that is not the header, pass --header-line"
                     )
+        for place, column in columns.items() if table.is_export else ():
+            field = column.field
+            may_be_empty = field.takes_none or field.kind == "text"
+            if may_be_empty and not field.is_required and not all(cells[place]):
+                mapping.note(
+                    f"Empty cells of {column.name!r} take its default, even if the job had null or "
+                    "empty text. An export as JSON Lines keeps those."
+                )
         values = {c.field.path: c.read_all(lines, cells[n], problems) for n, c in columns.items()}
         rows = join_columns(values, len(lines), mapping.fields)
         arguments = list(map(bytes.decode, map(to_json, rows)))

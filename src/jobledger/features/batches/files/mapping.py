@@ -20,7 +20,7 @@ class Mapping:
     def __init__(
         self, task: str, fields: Fields | None, options: FileOptions, note: Callable[[str], None]
     ) -> None:
-        self.task, self.fields, self._options, self._note = task, fields, options, note
+        self.task, self.fields, self._options, self.note = task, fields, options, note
         self.columns: dict[str, Column | None] = {}
         self._ignored = {fold(name) for name in options.get("ignore_columns") or ()}
         # The options of a job that columns supply.
@@ -72,7 +72,7 @@ class Mapping:
                     f"{'.'.join(self.fields.by_name[near].path)!r}? Rename the column, or pass "
                     "it to --ignore-column"
                 )
-            self._note(f"The column {name!r} was left out: {self.task} takes no such argument.")
+            self.note(f"The column {name!r} was left out: {self.task} takes no such argument.")
         return None
 
 
