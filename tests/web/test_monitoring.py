@@ -95,5 +95,5 @@ def test_charts_sum_throughput_and_keep_the_peak_backlog():
     throughput, backlog = throughput_chart(history), backlog_chart(history)
     assert throughput.columns[1].caption == "00:06 UTC: 6,000 done, 1 failed, 0 cancelled"
     done, failed = throughput.columns[1].bars
-    assert (throughput.ceiling, done.height) == (8000, 75) and failed.height > 1
+    assert (throughput.values[0], done.height) == ("8,000", 75) and failed.height > 1
     assert [column.caption[11:] for column in backlog.columns[:2]] == ["no data", "70 pending"]
