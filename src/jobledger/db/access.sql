@@ -48,11 +48,15 @@ $$;
 
 grant execute on function _list_access to submit, follow, signal, read, repair;
 
--- For what needs several accesses at once, which no grant can say. It asks about the caller's role even
--- inside a function that has its owner's rights, and about the token or user that the role acts for.
+-- The caller's role, even inside a function that has its owner's rights.
+create function _callers_role() returns name language sql stable
+return coalesce(nullif(current_setting('role'), 'none'), session_user);
+
+-- For what needs several accesses at once, which no grant can say. It asks about the caller's role, and
+-- about the token or user that the role acts for.
 create function _require_access(what text, accesses text[]) returns void language plpgsql as $$
 declare
-    caller name := coalesce(nullif(current_setting('role'), 'none'), session_user);
+    caller name := _callers_role();
     lacking text := (
         select min(a) from unnest(accesses) a where not has_column_privilege(caller, '_access', a, 'references'));
 begin
@@ -83,6 +87,11 @@ return has_column_privilege('_job'::regclass, 'args', 'select')
 
 create function _shown_error(error text) returns text language sql stable parallel safe
 return case when error is null or _shows_payloads() then error else '(hidden)' end;
+
+-- `_shown_error`, for use inside an `@entry` function.
+create function _error_for_caller(error text) returns text language sql stable
+return case when has_column_privilege(_callers_role(), '_job'::regclass, 'args', 'select')
+    then _shown_error(error) else '(hidden)' end;
 
 grant select (args) on _job to follow, repair;
 grant execute on function _shows_payloads, _shown_error to follow, read, repair;

@@ -200,6 +200,24 @@ def test_listing_by_prefix_and_in_pages(ledger, put, monkeypatch):
     assert (listed(), listed("a%:"), listed(after="a%", limit=3)) == (names, *[names[2:5]] * 2)
 
 
+def test_why_one_cannot_fire_is_hidden_from_readers(ledger, put, sql, skip, fire, role):
+    put("s", 1)
+    sql("alter table _job add constraint hushhush check (false)")
+    skip(YEARS)
+    fire()
+
+    def shown(admin):
+        (fault,) = admin.faults(kind="late_schedule")
+        return "hushhush" in fault.detail
+
+    with ledger.admin.acting_as(None, payloads=False):
+        assert not shown(ledger.admin)
+    with closing(Ledger(role("read"), ledger.schema)) as other:
+        assert not shown(other.admin)
+        role("repair")
+        assert shown(other.admin) and shown(ledger.admin)
+
+
 def test_one_that_cannot_fire_delays_no_other(ledger, put, sql, connect, skip, fire, fired, caplog):
     ledger.queue("small", max_pending=2)
     for n in range(30):

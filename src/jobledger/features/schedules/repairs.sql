@@ -96,8 +96,8 @@ declare
 begin
     return query
     select 'late_schedule', null::bigint, null::text, min(coalesce(next_slot, since)),
-        format('Schedule %s%s cannot fire: %s.', min(name), ' and ' || nullif(count(*) - 1, 0) || ' more', error)
-            collate "default",
+        format('Schedule %s%s cannot fire: %s.', min(name), ' and ' || nullif(count(*) - 1, 0) || ' more',
+            _error_for_caller(error)) collate "default",
         list || 'error is not null;', null::text, min(name) collate "default"
     from _schedule where retry_at > at - interval '1 min'
     group by error having min(coalesce(next_slot, since)) < at - interval '5 s' order by 4 limit 100;
