@@ -9,6 +9,7 @@ import pytest
 
 from jobledger import Ledger
 from jobledger.cli import main
+from tests.db.test_pgbouncer import PgBouncer
 from tests.django import crash_run
 from tests.django.running import ROOT, Project
 from tests.waiting import wait_until
@@ -59,6 +60,32 @@ def test_a_kill_doubles_no_write_and_django_s_pool_fails_no_job(project):
     assert [text for (text,) in project.sql(NOTES)] == sorted([*words, "child", "after child"])
     ((task, error),) = project.sql("select task, error from jobledger.jobs where failures > 0")
     assert task == "on_a_bare_thread" and "this thread or process is in no run" in error
+
+
+def test_behind_pgbouncer(new_database, tmp_path):
+    with PgBouncer(tmp_path, new_database()) as bouncer, closing(Project(bouncer.url)) as project:
+        project.run("migrate", "--run-syncdb")
+        project.sql("insert into notes_note (text, made_at) values ('first', now())")
+        program = """
+from django.core.management import call_command
+from django.db import transaction
+from tests.django.project.notes import tasks
+reads = [tasks.time_zone_and_rows.submit() for _ in range(3)]
+call_command("relay", "--until-idle", "--log-level", "error", "--concurrency", "1")
+for n in range(0, 40, 4):
+    with transaction.atomic():
+        tasks.plain.submit(n), tasks.in_a_step.submit(n + 1), tasks.awaiting.submit(n + 2)
+        tasks.enqueued.enqueue(n + 3)
+        transaction.set_rollback(n == 36)
+tasks.isolated.submit("child")
+forked = tasks.forking.submit()
+call_command("relay", "--until-idle", "--log-level", "error")
+print([job.result(0) for job in [*reads, forked]])"""
+        output = project.run("shell", "--no-imports", "-c", program)
+        assert str([["Asia/Tokyo", "first"]] * 3 + [0]) in output
+        written = [text for (text,) in project.sql(NOTES) if text.isdigit()]
+        assert sorted(map(int, written)) == list(range(36))
+        assert project.sql("select error from jobledger.runs where outcome <> 'done'") == []
 
 
 def test_the_ledger_follows_the_settings(project, tmp_path):

@@ -79,14 +79,14 @@ class DjangoHost:
         return wrappers.for_thread(self._test_wrapper)
 
     @staticmethod
-    def _has_queried(scope: Scope) -> bool:
+    def _uses_orm(scope: Scope) -> bool:
         wrappers = vars(scope).get("wrappers")
-        return bool(wrappers and wrappers.is_connected)
+        return bool(wrappers and wrappers.is_in_use)
 
     def transaction(self) -> Any:
         execution = self._execution()
         if execution and (scope := self._scope_in(execution)):
-            return connections[DEFAULT_DB_ALIAS] if self._has_queried(scope) else UNSET
+            return connections[DEFAULT_DB_ALIAS] if self._uses_orm(scope) else UNSET
         if is_stray():
             return UNSET
         if _in_transaction(default := connections[DEFAULT_DB_ALIAS]):
@@ -109,7 +109,7 @@ class DjangoHost:
         if execution is None or not execution.spec.is_async:
             return True
         scope = self._scope_in(execution)
-        return scope is None or self._has_queried(scope)
+        return scope is None or self._uses_orm(scope)
 
     async def call(self, function: Callable[[], T]) -> T:
         return await sync_to_async(function)()

@@ -34,8 +34,8 @@ class _Turn:
     def __enter__(self) -> None:
         if not self._lock.acquire(timeout=MAX_WAIT_FOR_TURN):
             raise LedgerError(
-                "another thread of this run keeps its connection, in atomic() or in a statement; "
-                "do not wait for a thread's queries from inside atomic()"
+                "another thread of this run keeps its connection, in a statement, in atomic() or "
+                "until savepoint_commit(); do not wait there for a thread's queries"
             )
 
     def __exit__(self, *_: object) -> None:
@@ -61,6 +61,11 @@ class ScopeWrappers:
                 for name in ("queries_log", "force_debug_cursor"):
                     setattr(wrapper, name, getattr(observed, name))
         return wrapper
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a submit must go through Django, which may yet undo it."""
+        return self.is_connected or any(w.savepoint_ids for w in list(self._by_thread.values()))
 
     def check_open(self) -> None:
         if self._scope.is_ending:
@@ -92,7 +97,7 @@ class ScopeWrappers:
 
     def before_commit(self) -> None:
         for wrapper in list(self._by_thread.values()):
-            if wrapper.needs_rollback:
+            if wrapper.needs_rollback or (wrapper.connection and wrapper.connection.has_failed):
                 raise LedgerError(
                     "the handler went on after an error, or set_rollback(), which undid its "
                     "writes; put what may fail inside `with transaction.atomic():`"
@@ -143,6 +148,8 @@ class RunWrapper(DatabaseWrapper):
     def __init__(self, settings: dict[str, Any], scope: ScopeWrappers) -> None:
         super().__init__(settings)
         self.scope = scope
+        # Its open savepoints. Each holds the turn once.
+        self._held: list[str] = []
         self.in_atomic_block, self.atomic_blocks = True, [transaction.atomic()]
 
     @async_unsafe
@@ -169,13 +176,28 @@ class RunWrapper(DatabaseWrapper):
         super().set_rollback(rollback)
 
     def savepoint(self) -> Any:
-        self.scope.turn.__enter__()
-        return super().savepoint()
+        with self.scope.turn:
+            self._held.append(sid := super().savepoint())
+            self.scope.turn.__enter__()
+        return sid
 
     def savepoint_commit(self, sid: str) -> None:
-        """`atomic` also calls this after its rollback."""
         super().savepoint_commit(sid)
-        self.scope.turn.__exit__()
+        self._give_turn_back(sid)
+
+    def savepoint_rollback(self, sid: str) -> None:
+        """The savepoint stays, and `atomic` goes on to commit it, unless this fails."""
+        try:
+            super().savepoint_rollback(sid)
+        except BaseException:
+            self._give_turn_back(sid)
+            raise
+
+    def _give_turn_back(self, sid: str) -> None:
+        """Postgres also ends the savepoints that came after it."""
+        while sid in self._held:
+            self._held.pop()
+            self.scope.turn.__exit__()
 
     def chunked_cursor(self) -> Any:
         """An iterator that was left unfinished closes its cursor whenever it is collected."""

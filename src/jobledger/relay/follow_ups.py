@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from pydantic_core import from_json, to_json
 
 from jobledger.engine.record.records import Record
-from jobledger.engine.store import Store, running
+from jobledger.engine.store import UNSET, Store, running
 from jobledger.engine.submit.accept import Receipt
 from jobledger.engine.submit.requests import Request, check_request, complete_options
 from jobledger.relay.execution import Execution, Scope, inner_scope
@@ -98,6 +98,8 @@ def follow_ups_for(
     scope = inner_scope.get() or execution
     count = len(requests) + len(scope.follow_ups or ())
     if scope.opened or scope.is_ending or not requests or count > MAX_JOBS:
+        return None
+    if store.host and store.host.transaction() is not UNSET:
         return None
     queues = {_queue_of(check_request(request).options) for request in requests}
     size = scope.follow_up_characters + sum([len(request.arguments) for request in requests])

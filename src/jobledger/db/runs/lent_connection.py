@@ -96,6 +96,10 @@ class LentConnection(psycopg.Connection[Any]):
         return self.pgconn.transaction_status == TransactionStatus.IDLE
 
     @property
+    def has_failed(self) -> bool:
+        return self.pgconn.transaction_status == TransactionStatus.INERROR
+
+    @property
     def is_usable_here(self) -> bool:
         with suppress(RuntimeError):
             if asyncio.get_running_loop() is self._loop:

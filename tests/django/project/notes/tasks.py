@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -44,6 +45,24 @@ def settings_in_force() -> list[str]:
     with connection.cursor() as cursor:
         cursor.execute("select current_user::text, current_setting('transaction_isolation')")
         return list(cursor.fetchone())
+
+
+@ledger.task(max_attempts=1)
+def forking() -> int:
+    write("before the fork")
+    with multiprocessing.get_context("fork").Pool(1) as children:
+        return children.apply(count_notes, ["before the fork"])
+
+
+def count_notes(text):
+    return Note.objects.filter(text=text).count()
+
+
+@ledger.task
+def time_zone_and_rows() -> list[str]:
+    with connection.cursor() as cursor:
+        cursor.execute("show timezone")
+        return [*cursor.fetchone(), *(note.text for note in Note.objects.iterator(chunk_size=1))]
 
 
 # The crash run's. Each holds its write open for a while, so that faults find many under way.

@@ -7,7 +7,15 @@ from datetime import timedelta
 
 import pytest
 from asgiref.sync import sync_to_async
-from django.db import IntegrityError, close_old_connections, connection, connections, transaction
+from django.db import (
+    DataError,
+    IntegrityError,
+    OperationalError,
+    close_old_connections,
+    connection,
+    connections,
+    transaction,
+)
 from django.db.backends.signals import connection_created
 from sqlalchemy import text
 from typing_extensions import TypedDict
@@ -103,6 +111,18 @@ def swallow_an_error():
         Note.objects.create(text="second", slug="a")
 
 
+def swallow_a_read_s_error():
+    write("early")
+    with suppress(DataError):
+        Note.objects.filter(text__regex="(").count()
+
+
+def undo_a_submit_with_no_savepoint():
+    with suppress(KeyError), transaction.atomic(savepoint=False):
+        once.submit("undone")
+        raise KeyError
+
+
 def commit_by_sql():
     write("early")
     connection.cursor().execute("select 1; commit")
@@ -112,6 +132,8 @@ def commit_by_sql():
     ("function", "message"),
     [
         (swallow_an_error, "inside `with transaction.atomic"),
+        (swallow_a_read_s_error, "inside `with transaction.atomic"),
+        (undo_a_submit_with_no_savepoint, "inside `with transaction.atomic"),
         (lambda: transaction.set_rollback(bool(once.submit("job"))), "set_rollback"),
         (commit_by_sql, "commits with the job's result"),
         (lambda: (write("early"), connection.connection.commit()), "commits with the job's result"),
@@ -250,6 +272,23 @@ def test_threads_with_its_context_take_turns(commits, task, notes):
     handler.submit()
     drain(ledger)
     assert notes() == [*"02468", *(f"job {n}" for n in "02468")]
+
+
+def test_a_connection_lost_in_atomic_stalls_no_other_thread(commits, task, sql, monkeypatch):
+    errors = []
+
+    @task
+    def handler():
+        if not errors:
+            with suppress(OperationalError), transaction.atomic():
+                sql("select pg_terminate_backend(pg_backend_pid())")
+            with ThreadPoolExecutor() as threads:
+                errors.append(threads.submit(contextvars.copy_context().run, write, "").exception())
+
+    monkeypatch.setattr("jobledger.django.run_wrapper.MAX_WAIT_FOR_TURN", 1)
+    handler.submit()
+    drain(ledger, raise_errors=False)
+    assert "connection was lost" in str(errors[0])
 
 
 def test_a_thread_that_outlives_its_run_is_refused(commits, task, notes):
