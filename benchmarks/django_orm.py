@@ -22,7 +22,7 @@ def manage(*words: object, peer: bool = False) -> None:
         raise RuntimeError(f"{words} exited with {status}")
 
 
-def rate(contestant: str, count: int = 4000) -> float:
+def rate(contestant: str, count: int = 8000) -> float:
     """From the first row to the last."""
     bench.sql(f"drop schema if exists {SCHEMA}, {APP_SCHEMA} cascade; create schema {APP_SCHEMA}")
     peer = contestant == "procrastinate"
@@ -44,10 +44,10 @@ def main() -> None:
         {
             "one ORM row, a def handler": partial(rate, "blocking"),
             "one ORM row, an async def handler": partial(rate, "awaiting", 1500),
-            "one ORM row, django.tasks": partial(rate, "enqueued"),
+            "one ORM row, django.tasks": partial(rate, "enqueued", 4000),
         },
-        loop=partial(rate, "loop"),
-        marking_loop=partial(rate, "marking_loop"),
-        Procrastinate=partial(rate, "procrastinate", 2000),
+        loop=partial(rate, "loop", 3000),
+        marking_loop=partial(rate, "marking_loop", 3000),
+        Procrastinate=partial(rate, "procrastinate", 1500),
     )
     bench.sql(f"drop schema {APP_SCHEMA} cascade")
