@@ -333,7 +333,9 @@ def each_final_job_comes_once_and_last(evidence):
         if order.task == "final":
             members = [job for _, job in batches[order.batch] if job.task != "final"]
             last = max((job.settled_at or math.inf for job in members), default=0)
-            if len(found := finals[order.n]) != 1 or found[0].accepted_at < last:
+            found = finals[order.n]
+            first_run = evidence.run.get((found[0].id, 1)) if len(found) == 1 else None
+            if first_run is None or first_run.started_at < last:
                 yield f"{order.batch} settled at {last}, and has the final jobs {found}"
 
 
