@@ -20,8 +20,8 @@ def test_each_query_finds_something_and_each_repair_works(ledger, sql, drain, st
         run = current_run()
         run.call("child", circular.using(depends_on=[run.job_id]).request())
 
-    circular.submit()
     failed = charge.using(key="account:7", event_id="order:42").submit()
+    circular.submit()
     drain()
     mistake = ledger.ref("newsletter").submit(customer=7)
     ledger.schedules.put("nightly", charge.request(), cron="0 0 1 1 *")

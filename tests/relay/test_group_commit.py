@@ -72,7 +72,7 @@ def test_one_bad_record_fails_only_its_run(ledger, sql, drain):
         bad.result(0)
     for job in jobs:
         # Calls that are gathered can go to different writers, and so land in any order.
-        cursors, _, values = zip(*job.stream(), strict=True)
+        cursors, _, values, *_ = zip(*job.stream(), strict=True)
         assert (cursors, sorted(values)) == ((1, 2, 3), [0, 1, 2])
 
 
@@ -146,11 +146,11 @@ def test_a_lost_reply_doubles_no_step_and_no_follow_up(distant, proxy, sql, lost
 
 
 def test_a_rerun_loads_its_checkpoints_once(distant, proxy, monkeypatch):
-    from jobledger.features.steps import step
+    from jobledger.features.steps import checkpoints
 
-    reads, call = [], step.call
-    monkeypatch.setattr(step, "call", lambda *args: reads.append(args[2]) or call(*args))
-    monkeypatch.setattr(step, "MAX_LOADED_BYTES", 100)
+    reads, call = [], checkpoints.call
+    monkeypatch.setattr(checkpoints, "call", lambda *args: reads.append(args[2]) or call(*args))
+    monkeypatch.setattr(checkpoints, "MAX_LOADED_BYTES", 100)
 
     @distant.task(backoff=0)
     async def many():
