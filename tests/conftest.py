@@ -57,13 +57,15 @@ def postgres_url():
 
 @pytest.fixture(scope="session")
 def schemas(postgres_url):
-    with closing(Schemas(postgres_url)) as schemas:
-        yield schemas
+    yield (schemas := Schemas(postgres_url))
+    schemas.drop_spare()
 
 
 @pytest.fixture
 def schema(request, schemas, strict_sql):
     """The name of a schema that this test has to itself. It exists if the test uses `ledger`."""
+    if request.node.get_closest_marker("new_schema"):
+        schemas.drop_spare()
     name = schemas.take_migrated() if "ledger" in request.fixturenames else new_name()
     yield name
     schemas.give_back(name)

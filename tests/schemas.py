@@ -62,10 +62,10 @@ class Schemas:
             else:
                 connection.execute(f"drop schema if exists {name} cascade")
 
-    def close(self):
-        if self._spare:
-            self._versions.clear()
-            self.give_back(self._spare)
+    def drop_spare(self):
+        if name := self._spare:
+            self._spare = self._versions[name] = None
+            self.give_back(name)
 
     def _connect(self):
         return psycopg.connect(self._url, autocommit=True, options="-c lock_timeout=10s -c jit=off")

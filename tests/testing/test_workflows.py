@@ -1,6 +1,7 @@
 """A workflow that takes days, under `drain` and under a stand-in."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from datetime import timedelta
 
@@ -10,7 +11,9 @@ from sqlalchemy import NullPool, make_url
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
 from jobledger import Fail, InvalidRequest, JobFailed, Ledger, Suspended, WaitTimeout, current_run
+from jobledger.engine.settle.lookups import RELEASE
 from jobledger.testing import StandInRun, aadvance, adrain, advance, drain, inside
+from tests.waiting import wait_until
 
 DAY = timedelta(days=1)
 
@@ -174,3 +177,19 @@ def test_a_childs_error_is_raised_only_if_its_parent_does_not_catch_it(ledger):
     parent.submit(False)
     with pytest.raises(JobFailed, match="out of stock"):
         drain(ledger)
+
+
+def test_a_drain_waits_for_a_review_that_a_server_has_under_way(ledger, connect, sql):
+    @ledger.task
+    def approve() -> str:
+        return current_run().receive("approval")
+
+    job, server = approve.submit(), connect()
+    drain(ledger)
+    job.send("approval", "yes")
+    server.execute(RELEASE.versioned("select _review_waits(10)"))
+    with ThreadPoolExecutor() as pool:
+        draining = pool.submit(drain, ledger)
+        wait_until(lambda: sql("select 1 from pg_locks where not granted"))
+        server.commit()
+        assert [ran.result for ran in draining.result()] == ["yes"]

@@ -13,7 +13,7 @@ from jobledger.checks import check_count
 from jobledger.core.decisions import Ended
 from jobledger.core.outcomes import Outcome
 from jobledger.db.greenlets import in_greenlet, wait_on_loop
-from jobledger.db.operation import Operation, Query
+from jobledger.db.operation import Operation, Query, call
 from jobledger.delivery import Message
 from jobledger.engine.claim.claims import MAX_CLAIM_BYTES, assign_queues, claim_jobs, survey_outbox
 from jobledger.engine.claim.lanes import Lane, Lanes, join_ungrouped
@@ -249,6 +249,8 @@ class _Drain:
             # One kind of work may make another due without counting that as progress. But work
             # that an open transaction blocks is put off again and again.
             if due and 0 < quiet_rounds <= len(self._work):
+                if any(work.name == "waits" for work in due):
+                    yield call("_await_review")  # A server of the test's may be at it too.
                 progress = (yield from survey_outbox(self._incarnation))[:3] != survey[:3]
         lanes.reset(survey)
         in_order = sorted(lanes.open.values(), key=lambda lane: lane.cursor)

@@ -128,6 +128,7 @@ def test_an_unknown_task_waits_unharmed_and_hides_nothing(ledger, note, postgres
     assert jobs[-1].result(0) == "ran"
 
 
+@pytest.mark.new_schema
 def test_rows_read_follow_the_batch_with_statistics_from_empty_tables(ledger, sql):
     # Statistics sample the outbox by the clock, whatever the batches. This lock turns them off.
     sql("select pg_advisory_lock(_lock_id('statistics'))")

@@ -200,6 +200,12 @@ begin
         select count(*) from (select unnest(noticed) except select unnest(targets || blocked || unreached)) done);
 end $$;
 
+-- Returns once no review is under way.
+create function _await_review() returns void language plpgsql @entry as $$
+begin
+    perform pg_advisory_xact_lock(_lock_id('waits'));
+end $$;
+
 create function _set_blocker(w _wait, pending bigint) returns void language plpgsql as $$
 declare
     is_in_cycle boolean := _find_cycle(w.job_id, pending) is not null;
