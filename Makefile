@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # The tests mostly wait, so there are more workers than cores.
-WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 8 ? n + 1 : 8)))
+WORKERS ?= $(shell n=$$(getconf _NPROCESSORS_ONLN); echo $$((n < 7 ? n + 2 : 8)))
 
 # Each other interpreter gets an environment of its own.
 SUFFIX := $(if $(filter python3,$(PYTHON)),,-$(notdir $(PYTHON)))

@@ -23,6 +23,7 @@ SLOWEST = (
     "chaos/test_harness",
     "engine/leases/test_deaths",
     "relay/test_connections",
+    "django/test_project",
     "relay/workers/test_processes",
     "features/agents/test_leases",
     "upgrades/test_alembic",
