@@ -86,6 +86,18 @@ def test_a_resume_that_commits_after_a_claim_blocked_the_group_still_frees_it(
     assert relay.groups(9) == "a"
 
 
+def test_a_resume_reaches_a_task_that_was_declared_before_it_committed(
+    ledger, declare, fill, claimer, connect
+):
+    ledger.admin.pause_group("a")
+    with connect() as operator:
+        operator.execute("select resume_group('a')")
+        fill(declare(), "ab")
+        relay = claimer()
+        assert relay.groups(9) == "b"
+    assert relay.groups(9) == "a"
+
+
 def test_an_override_raises_or_lowers_a_limit_at_once(ledger, declare, fill, claimer):
     fill(declare(group_concurrency=2), "ab" * 9)
     relay, limit = claimer(), ledger.admin.limit_group

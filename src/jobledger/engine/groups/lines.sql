@@ -119,6 +119,13 @@ begin
     if arrived is not null then
         perform _join_lines(task_name, arrived, false);
     end if;
+    if task_name = '' and changed is not null then
+        -- A line that a claim has yet to commit still shows as a notice.
+        insert into _group_notice (kind, task, group_name)
+        select 'changed', task, name
+        from unnest(changed) name, (select task from _group_line union select task from _group_work) grouped
+        where task <> '';
+    end if;
     if array_position(changed, null) is not null then
         insert into _group_notice (kind, task, group_name)
         select 'changed', task, group_name from _group_turn where task = task_name and blocked_by is not null;

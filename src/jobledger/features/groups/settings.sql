@@ -25,7 +25,10 @@ begin
     where s.group_name = setting.group_name and s.task = setting.task;
     -- For every task, and not only those where it is blocked: a claim may be about to block it.
     insert into _group_notice (kind, task, group_name)
-    select 'changed', name, setting.group_name from _task where setting.task in ('', name);
+    select 'changed', name, setting.group_name from _task where setting.task in ('', name)
+    union all
+    -- For those that are declared before this commits, which it cannot see.
+    select 'changed', '', setting.group_name where setting.task = '';
     perform _record_repair(
         action, setting.group_name || coalesce(' in ' || nullif(setting.task, ''), '') || coalesce(': ' || detail, ''),
         who, why);
