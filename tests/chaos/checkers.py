@@ -288,7 +288,9 @@ def _too_many_starts(evidence, jobs, most, period):
     # By the claims, since a frozen relay calls its handlers late. A claim is dated to within the
     # length of its statement, hence the tenth.
     metered = {job.id for job in jobs}
-    starts = sorted(run.started_at for run in evidence.runs if run.job_id in metered)
+    runs = [run for run in evidence.runs if run.job_id in metered]
+    # One that was handed back never started, and its place in the window went to another.
+    starts = sorted(run.started_at for run in runs if run.outcome != "released")
     for first, one_too_many in zip(starts, starts[most:], strict=False):
         if one_too_many - first < period * 0.9:
             yield f"{most + 1} starts in the {one_too_many - first:.3f} s from {first}"

@@ -106,6 +106,22 @@ def test_a_job_that_is_handed_back_uses_none_of_the_rate(ledger, declare, fill, 
     assert relay.groups(9) == ""
 
 
+@pytest.mark.parametrize("group", ["a", "-"])
+def test_nor_does_it_use_the_fleets_rate(ledger, declare, fill, claimer, group):
+    fill(declare(global_rate=(4, 100)), group * 12)
+    relay = claimer()
+    first, second = relay.claim(1), relay.claim(3)
+    testing.advance(ledger, 50)
+    relay.end(first + second[:1], Outcome.RELEASED)
+    relay.end(second[1:2], Outcome.STOPPED)
+    assert len(relay.claim(9)) == 2
+    # A start that has left the window makes no room a second time.
+    testing.advance(ledger, 51)
+    assert len(relay.claim(9)) == 2
+    relay.end(second[2:], Outcome.RELEASED)
+    assert relay.claim(9) == []
+
+
 def test_slots_that_died_with_a_relay_come_back(declare, fill, claimer, sql, drain):
     fill(declare(group_concurrency=2), "aaaa")
     relay = claimer()

@@ -37,6 +37,18 @@ begin
         from _measure_room(task_name, concurrency, rate, period));
 end $$;
 
+-- Takes runs that never started out of their task's window, if it has one. The new row needs no lock, and
+-- leaves the window no later than their claim's.
+create function _refund_fleet_starts(task_name text, claimed_at timestamptz, runs bigint) returns void
+language plpgsql as $$
+declare
+    dated timestamptz := claimed_at + interval '25 ms';
+begin
+    insert into _rate_window (task, at, starts)
+    select task_name, dated, -runs
+    where exists (select from _rate_window where task = task_name and at >= dated and starts > 0);
+end $$;
+
 -- For each task that may start no run now, the limit that it has reached.
 create function _reached_limits() returns jsonb language plpgsql stable @entry as $$
 begin

@@ -50,7 +50,7 @@ create index _outbox_ready on _outbox (
 -- Each task, as the last relay to start declared it.
 create table _task (name text collate "C" primary key, queue text collate "C" not null, options jsonb not null);
 
--- Recent starts of the tasks that have a `global_rate`.
+-- Recent starts of the tasks that have a `global_rate`. Those that were handed back count below zero.
 create table _rate_window (task text collate "C" not null, at timestamptz not null, starts integer not null)
 with (@busy);
 create index _rate_window_by_task on _rate_window (task, at);

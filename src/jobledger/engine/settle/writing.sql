@@ -57,6 +57,9 @@ begin
             where group_limited and d.run_outcome = 'released'
         )
         select array_agg(job) into taken from gone;
+        if d.run_outcome = 'released' then
+            perform _refund_fleet_starts(task, started_at, count(*)) from unnest(taken) group by task, started_at;
+        end if;
         if d.stop is not null then
             delete from _notice where kind = 'stop' and incarnation = d.incarnation
                 and job_id = any(array(select job_id from unnest(taken)));
