@@ -60,6 +60,12 @@ def test_a_port_in_use_is_a_clear_error(postgres_url, ledger):
     assert "choose another --host or --port" in said
 
 
+def test_another_schema_than_the_application_s_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "shop.py").write_text("from jobledger import Ledger\nledger = Ledger()")
+    monkeypatch.chdir(tmp_path)
+    assert "leave out --schema" in refusal(*SERVE, "shop:ledger", "--schema", "other")
+
+
 def test_a_missing_extra_is_a_clear_error():
     program = "import sys; sys.modules['uvicorn'] = None; from jobledger.cli import main; main()"
     assert "jobledger[web]" in refusal(sys.executable, "-c", program, "serve")

@@ -6,8 +6,7 @@ from contextlib import suppress
 
 import click
 
-import jobledger
-from jobledger.cli.options import import_ledger, log_format_option, schema_option, url_option
+from jobledger.cli.options import ledger_for, log_format_option, schema_option, url_option
 from jobledger.cli.output import log_to_stderr
 
 # How long open requests may go on after SIGTERM. The API ends long polls and streams at once.
@@ -49,7 +48,7 @@ def serve(
             f"serve needs {error.name}; run: pip install 'jobledger[web]'"
         ) from None
 
-    ledger = import_ledger(target, url) if target else jobledger.Ledger(url, schema)
+    ledger = ledger_for(target, url, schema)
     given_token = os.environ.get("JOBLEDGER_TOKEN")
     token = given_token or secrets.token_urlsafe(24)
     if not target:
