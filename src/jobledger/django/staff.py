@@ -8,8 +8,9 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django.apps import apps
 from django.core.exceptions import PermissionDenied
+from django.core.handlers.asgi import ASGIRequest
 from django.db import transaction
-from django.http import HttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.urls import include, re_path
 from django.utils.crypto import salted_hmac
 from django.views.decorators.csrf import csrf_exempt
@@ -33,7 +34,7 @@ def dashboard(access: Callable[[Any], str | Collection[str] | None] = lambda use
         if not (user.is_active and user.is_staff and (granted := access(user))):
             raise PermissionDenied
         scope = _scope_of(request, page) | {"user": (str(user.get_username()), granted)}
-        return async_to_sync(_respond)(scope, request.body)
+        return async_to_sync(_respond)(scope, request.body, isinstance(request, ASGIRequest))
 
     return include(([re_path(r"^(?P<page>.*)$", view, name="dashboard")], "jobledger"))
 
@@ -63,8 +64,11 @@ def _scope_of(request: Any, page: str) -> dict[str, Any]:
     }
 
 
-async def _respond(scope: dict[str, Any], body: bytes) -> Any:
+async def _respond(scope: dict[str, Any], body: bytes, is_asgi: bool) -> Any:
+    from jobledger.web.dashboard.progress import UNSENT, ProgressResponse
+
     response = HttpResponse()
+    unsent: list[ProgressResponse] = []
     received: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
     received.put_nowait({"type": "http.request", "body": body})
 
@@ -78,6 +82,10 @@ async def _respond(scope: dict[str, Any], body: bytes) -> Any:
             else:
                 response[name] = value
 
-    await _app()(scope, received.get, send)
+    await _app()(scope | {UNSENT: unsent}, received.get, send)
+    for page in unsent:
+        # Django reads the other kind of iterator to its end before it sends anything.
+        pieces = page.apieces() if is_asgi else page.pieces()
+        return StreamingHttpResponse(pieces, headers=dict(page.headers))
     response.url = response.get("Location")  # As Django's own redirects have.
     return response

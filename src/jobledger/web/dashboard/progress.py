@@ -1,6 +1,6 @@
 """Work that may be long. Its page is sent piece by piece, and so shows how far it has come."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import copy_context
 from threading import Event, Thread
@@ -13,6 +13,9 @@ from jobledger.errors import LedgerError
 from jobledger.web.dashboard.rendering import HEADERS
 
 STEP_SECONDS = 0.5
+# A host that cannot stream through ASGI puts a list in the scope under this name. It then finds the
+# ProgressResponse there, unsent.
+UNSENT = "jobledger.unsent"
 
 
 class _Abandoned(Exception):
@@ -65,9 +68,25 @@ class ProgressResponse(StreamingResponse):
     def __init__(self, work: Work, pieces: Iterator[str]) -> None:
         # Without this header, nginx holds the pieces back.
         super().__init__(pieces, 200, HEADERS | {"X-Accel-Buffering": "no"}, "text/html")
-        self._work = work
+        self._work, self._pieces = work, pieces
+
+    def pieces(self) -> Iterator[str]:
+        try:
+            yield from self._pieces
+        finally:
+            self._work.abandoned.set()
+
+    async def apieces(self) -> AsyncIterator[Any]:
+        try:
+            async for piece in self.body_iterator:
+                yield piece
+        finally:
+            self._work.abandoned.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if UNSENT in scope:
+            scope[UNSENT].append(self)
+            return
         try:
             await super().__call__(scope, receive, send)
         finally:
