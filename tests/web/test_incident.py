@@ -133,6 +133,16 @@ def test_a_preview_takes_no_job_that_it_did_not_count(http, ledger, state):
     assert [job.snapshot().state for job in (counted, later)] == ["cancelled", "pending"]
 
 
+def test_a_preview_cancels_nothing_once_another_operator_has_retried_more(http, ledger):
+    task = ledger.ref("shared").using(delay=600)
+    retried, _ = task.submit(), task.submit()
+    retried.cancel()
+    page = http.get("/repairs/many/cancel?task=shared")
+    ledger.admin.retry([retried.id])
+    assert "More jobs match than you saw" in send(http, page).text
+    assert ledger.admin.count(task="shared", state="pending") == 2
+
+
 def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch):
     ledger.submit_many(ledger.ref("slow").request(customer=n % 2) for n in range(6))
     shown, steps, on_search = Event(), Work.steps, Work.on_search
@@ -155,9 +165,9 @@ def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch
 def test_a_job_is_submitted_by_hand_once(http, ledger, echo):
     echo.submit()
     page = http.get("/submit")
-    mistyped = send(http, page, task="ecko", args='{"value": "kept"}')
+    mistyped = send(http, page, task="ecko", args='{\r\n"value": "kept"}')
     assert mistyped.status_code == 400 and "did you mean" in mistyped.text
-    assert "kept" in mistyped.text
+    assert '>{\n"value": "kept"}</textarea>' in html.unescape(mistyped.text)
     fields = {"task": "echo", "args": json.dumps({"value": "x"}), "delay": "90", "key": "by hand"}
     assert send(http, page, **fields).url == send(http, page, **fields).url
     (job,) = ledger.admin.jobs(key="by hand")

@@ -22,7 +22,9 @@ async def read_form(request: Request, max_bytes: int = MAX_FORM_BYTES) -> dict[s
         body += piece
         if len(body) > max_bytes:
             raise HTTPException(413, f"A form may hold {max_bytes:,} bytes at most.")
-    return dict(parse_qsl(body.decode(errors="replace")))
+    # A browser sends each line break as CRLF, and a page that shows a field again escapes a CR.
+    fields = parse_qsl(body.decode(errors="replace"))
+    return {name: text.replace("\r\n", "\n") for name, text in fields}
 
 
 def redirect(request: Request, path: str) -> Response:
