@@ -1,1 +1,1 @@
-"""Benchmarks. `make bench` runs them; docs/benchmarks.md has the method and the figures."""
+"""Benchmarks. `make bench` runs them; docs/reference/benchmarks.md has method and figures."""

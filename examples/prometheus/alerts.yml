@@ -1,5 +1,5 @@
 # Name this file under rule_files. The thresholds are starting points, to be fitted to your work.
-# Each `runbook` is a section of docs/runbook.md.
+# Each `runbook` is a section of docs/guides/runbook.md.
 groups:
   - name: jobledger
     rules:
@@ -9,7 +9,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} jobs of {{ $labels.task }} have failed, and wait for another try"
-          runbook: docs/runbook.md#jobs-are-in-backoff
+          runbook: docs/guides/runbook.md#jobs-are-in-backoff
 
       - alert: JobledgerJobsFailed
         # The second part is for a new task or queue whose jobs fail before its first scrape.
@@ -22,7 +22,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Jobs of {{ $labels.task }} have failed for good"
-          runbook: docs/runbook.md#what-is-failing
+          runbook: docs/guides/runbook.md#what-is-failing
 
       - alert: JobledgerMostRunsFail
         expr: >-
@@ -34,7 +34,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Over half of the runs of {{ $labels.task }} fail"
-          runbook: docs/runbook.md#a-bad-deploy
+          runbook: docs/guides/runbook.md#a-bad-deploy
 
       - alert: JobledgerTaskSlow
         expr: >-
@@ -46,14 +46,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.task }} takes over three times as long as it did"
-          runbook: docs/runbook.md#which-task-became-slow
+          runbook: docs/guides/runbook.md#which-task-became-slow
 
       - alert: JobledgerRunTooLong
         expr: jobledger_oldest_running_seconds > 3600
         labels: {severity: warning}
         annotations:
           summary: "A run of {{ $labels.task }} has lasted {{ $value | humanizeDuration }}"
-          runbook: docs/runbook.md#what-has-been-running-longest
+          runbook: docs/guides/runbook.md#what-has-been-running-longest
 
       - alert: JobledgerQueueBehind
         expr: jobledger_oldest_ready_seconds > 300 unless jobledger_queue_paused == 1
@@ -61,7 +61,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Queue {{ $labels.queue }} is {{ $value | humanizeDuration }} behind"
-          runbook: docs/runbook.md#why-is-nothing-starting
+          runbook: docs/guides/runbook.md#why-is-nothing-starting
 
       - alert: JobledgerLeftPaused
         expr: jobledger_queue_paused == 1
@@ -69,7 +69,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.queue }} has been paused for two hours"
-          runbook: docs/runbook.md#who-changed-what
+          runbook: docs/guides/runbook.md#who-changed-what
 
       - alert: JobledgerScheduleOverdue
         expr: jobledger_schedule_overdue_seconds > 120
@@ -77,7 +77,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A schedule of {{ $labels.task }} is {{ $value | humanizeDuration }} late"
-          runbook: docs/runbook.md#a-schedule-is-overdue
+          runbook: docs/guides/runbook.md#a-schedule-is-overdue
 
       - alert: JobledgerNoRelay
         expr: jobledger_incarnations{kind="relay", status="alive"} == 0
@@ -85,7 +85,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No relay is alive
-          runbook: docs/runbook.md#are-the-relays-alive
+          runbook: docs/guides/runbook.md#are-the-relays-alive
 
       - alert: JobledgerRelayStuck
         expr: jobledger_faults{kind=~"stalled|blocked_loop|failing_service|will_not_stop|unrecovered_runs"} > 0
@@ -93,7 +93,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "A relay is stuck: {{ $labels.kind }}"
-          runbook: docs/runbook.md#a-relay-hangs
+          runbook: docs/guides/runbook.md#a-relay-hangs
 
       - alert: JobledgerNeedsAnOperator
         expr: jobledger_faults{kind!~"stalled|blocked_loop|failing_service|will_not_stop|unrecovered_runs"} > 0
@@ -101,7 +101,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $value }} faults of the kind {{ $labels.kind }}"
-          runbook: docs/runbook.md#what-needs-me
+          runbook: docs/guides/runbook.md#what-needs-me
 
       - alert: JobledgerUnreachable
         expr: up{job="jobledger"} == 0
@@ -109,4 +109,4 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The server is down, or cannot read the ledger, so no other alert can fire
-          runbook: docs/runbook.md#there-are-no-metrics
+          runbook: docs/guides/runbook.md#there-are-no-metrics

@@ -1,4 +1,4 @@
-"""Draws the diagrams of docs/architecture.md by running the cores."""
+"""Draws the diagrams of docs/explanations/architecture.md by running the cores."""
 
 import itertools
 import re
@@ -12,7 +12,7 @@ from jobledger.core.outcomes import Outcome
 from jobledger.core.retry import FAIL_AFTER_DEATHS, FailureCounts, Hold, Policy
 from tests.manual.pages import DOCS
 
-PAGE = DOCS / "architecture.md"
+PAGE = DOCS / "explanations/architecture.md"
 
 # The core derives the other two from a stop; no worker reports them.
 ENDS = [outcome for outcome in Outcome if outcome not in (Outcome.ABANDONED, Outcome.TIMED_OUT)]

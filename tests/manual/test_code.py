@@ -63,7 +63,6 @@ def reader(database, monkeypatch):
     """The module that a page's blocks are pasted into."""
     module = ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)
-    Ledger().migrate()
     yield vars(module)
     for value in vars(module).values():
         if isinstance(value, Ledger):

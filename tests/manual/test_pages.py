@@ -28,8 +28,8 @@ def test_links_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\(docs/(\w+\.md)\)", section(README, "Manual"))
-    assert sorted(listed) == [page.name for page in PAGES]
+    listed = re.findall(r"\((docs/[\w/]+\.md)\)", section(README, "Manual"))
+    assert sorted(listed) == sorted(str(page.relative_to(ROOT)) for page in PAGES)
 
 
 def test_the_diagrams_are_current():
@@ -38,7 +38,7 @@ def test_the_diagrams_are_current():
 
 
 def test_the_architecture_names_every_table(sql):
-    text = section(DOCS / "architecture.md", "Tables")
+    text = section(DOCS / "explanations/architecture.md", "Tables")
     tables = [
         name for (name,) in sql("select tablename from pg_tables where schemaname = current_schema")
     ]

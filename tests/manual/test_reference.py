@@ -17,7 +17,7 @@ from jobledger.engine.submit.requests import SubmitOptions
 from jobledger.options import TaskOptions
 from tests.manual.pages import DOCS, ROOT, prose, section
 
-PAGE = DOCS / "reference.md"
+PAGE = DOCS / "reference/reference.md"
 
 CLASSES = {
     "Ledger": [jobledger.Ledger, jobledger.Backoff],
@@ -85,7 +85,7 @@ def test_every_member_with_its_parameters_and_defaults(heading):
 
 
 def test_every_admin_method_and_type():
-    text = prose(DOCS / "admin.md")
+    text = prose(DOCS / "reference/admin.md")
     types = {name: value for name, value in vars(admin).items() if inspect.isclass(value)}
     assert missing([*types, *admin.JobFilters.__annotations__], text) == []
     for cls in admin.Admin, admin.Recovery:
@@ -112,7 +112,7 @@ def test_every_constructor(cls):
 
 def test_every_option():
     assert missing(TaskOptions.__annotations__, section(PAGE, "Ledger")) == []
-    assert missing(TaskOptions.__annotations__, section(DOCS / "tasks.md", "Options")) == []
+    assert missing(TaskOptions.__annotations__, section(DOCS / "guides/tasks.md", "Options")) == []
     assert missing(SubmitOptions.__annotations__, section(PAGE, "Task and TaskRef")) == []
 
 

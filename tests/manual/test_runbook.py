@@ -7,7 +7,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def sql_blocks(page):
-    return re.findall(r"```sql\n(.*?)```", (DOCS / page).read_text(), re.S)
+    return re.findall(r"```sql\n(.*?)```", (DOCS / "guides" / page).read_text(), re.S)
 
 
 def test_each_query_finds_something_and_each_repair_works(ledger, sql, drain, stranger, claim):

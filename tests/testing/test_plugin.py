@@ -114,7 +114,7 @@ def run_suite(tmp_path, postgres_url):
 
 
 def test_frozen_time_and_the_manuals_setting_beside_pytests_own(run_suite):
-    manual = (Path(__file__).parents[2] / "docs/testing.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/guides/testing.md").read_text()
     setting = manual.split("```toml")[1].split("```")[0]
     project = f'[tool.pytest.ini_options]\naddopts = "-ra"\n{setting}'
     done = run_suite(

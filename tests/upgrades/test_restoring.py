@@ -75,7 +75,7 @@ def problems(database):
 
 
 def test_the_runbook_s_restore(fresh, server, programs, dump):
-    steps = section(DOCS / "runbook.md", "Backup and restore")
+    steps = section(DOCS / "guides/runbook.md", "Backup and restore")
     migrate, recover, doctor = re.findall(r"`jobledger (.+?)`", steps)
     starts = "select idempotency_key from starts where name = %s"
     server.grant("read", fresh)

@@ -95,10 +95,10 @@ def test_each_alert_has_its_entry_in_the_runbook():
     sections = {
         re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")): text
         for title, text in re.findall(
-            r"(?ms)^## (.+?)\n(.*?)(?=^## |\Z)", (DOCS / "runbook.md").read_text()
+            r"(?ms)^## (.+?)\n(.*?)(?=^## |\Z)", (DOCS / "guides/runbook.md").read_text()
         )
     }
-    anchors = re.findall(r"runbook: docs/runbook.md#(.+)", RULES.read_text())
+    anchors = re.findall(r"runbook: docs/guides/runbook.md#(.+)", RULES.read_text())
     for alert, anchor in zip(ALERTS, anchors, strict=True):
         assert f"`{alert}`" in sections[anchor]
 

@@ -161,19 +161,19 @@ def test_steps_and_progress_outlive_a_run_and_are_fenced(api):
 
 
 def test_the_manual_lists_each_operation_with_its_fields(api):
-    spec, page = ok(api.http.get("/openapi.json")), (ROOT / "docs/agents.md").read_text()
+    spec, page = ok(api.http.get("/openapi.json")), (ROOT / "docs/guides/agents.md").read_text()
     schemas = spec["components"]["schemas"]
     rows = re.findall(r"^\| `([A-Z]+ /\S+)` \|(.*)\|(.*)\|$", page, re.M)
     listed = {request: cells for request, *cells in rows}
     for path, operations in spec["paths"].items():
         for method, operation in operations.items():
             request = f"{method.upper()} {re.sub('{(job_id|incarnation)}', '{id}', path)}"
-            assert request in listed, f"add {request} to the table in docs/agents.md"
+            assert request in listed, f"add {request} to the table in docs/guides/agents.md"
             parts = operation.get("requestBody"), operation["responses"]["200"]
             for part, cell in zip(parts, listed.pop(request), strict=True):
                 if (model := re.search(r"schemas/(\w+)", str(part))) and "..." not in cell:
                     missing = [f for f in schemas[model[1]]["properties"] if f"`{f}`" not in cell]
-                    assert not missing, f"add {missing} to {request} in docs/agents.md"
+                    assert not missing, f"add {missing} to {request} in docs/guides/agents.md"
     assert listed == {}
     run_fields = re.findall(r"`(\w+)`", re.search(r"A run has (.+?)\. ", page, re.S)[1])
     sent = vars(api.running()).keys() - {"agent"}

@@ -15,7 +15,7 @@ from tests.manual.pages import DOCS
 @pytest.fixture(scope="module")
 def read():
     rule = re.search(
-        r"^def read\(.*?\n(?=\n\n|```)", (DOCS / "streams.md").read_text(), re.S | re.M
+        r"^def read\(.*?\n(?=\n\n|```)", (DOCS / "guides/streams.md").read_text(), re.S | re.M
     )
     exec(rule[0], names := {})
     return lambda job: "".join(names["read"](job.stream()))
