@@ -9,6 +9,7 @@ import psycopg
 
 from jobledger.db.postgres_server import PostgresServer
 from jobledger.testing.postgres import free_port
+from tests.waiting import wait_until
 
 # Relays have a role of their own, since no connection limit binds a superuser.
 SUPERUSER, RELAY_ROLE = "harness", "relay"
@@ -85,8 +86,9 @@ class Cluster:
         if not self.synchronous:
             self._start_standby()
         self._primary, self._standby = self._standby, self._primary
-        if self.query("select pg_promote(wait_seconds => 100)") != [(True,)]:
-            raise TimeoutError("the standby was not promoted")
+        # A statement that waited would block the replay of the log, and be cancelled for it.
+        self.query("select pg_promote(wait => false)")
+        wait_until(lambda: self.query("select pg_is_in_recovery()") == [(False,)], _CATCH_UP_WITHIN)
         self._make_standby()
 
     def _make_standby(self):

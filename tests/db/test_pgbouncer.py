@@ -165,8 +165,9 @@ def test_runs_never_take_the_last_server_connection(pooled, bouncer, is_async, c
     task = awaited if is_async else blocking
     jobs = pooled.submit_many(task.request(n) for n in range(200))
     try:
-        # Between them they want more than the pool's 20.
-        with pooled.relay(concurrency=15, db_connections=15), pooled.relay(db_connections=15):
+        # Between them they want more than the pool's 20, and neither can claim all the jobs.
+        options = {"concurrency": 15, "db_connections": 15}
+        with pooled.relay(**options), pooled.relay(**options):
             wait_until(lambda: "no connection to spare" in caplog.text)
             gate.set()
             for job in jobs:

@@ -11,9 +11,11 @@ from tests.waiting import wait_until
 
 
 @pytest.fixture
-def deploy(ledger, postgres_url, tune, fired):
+def deploy(ledger, postgres_url, sql, tune, fired):
     """Starts the scheduler of one version of an application, and returns its turn."""
     tune(declare_schedules_every=0)
+    # Far from any slot, and a year before a leap day, whenever the test runs.
+    sql("select _shift_clock(extract(epoch from '2031-03-10 10:20Z' - _read_clock()))")
 
     def deploy(version, cron=YEARLY, **options):
         app = Ledger(postgres_url, ledger.schema)
