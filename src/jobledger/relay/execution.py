@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -27,6 +28,8 @@ from jobledger.values import UnknownField
 
 if TYPE_CHECKING:
     from jobledger.db.runs.transaction import SessionTransaction
+
+MIN_CANCEL_GAP = 1.0
 
 
 class Scope:
@@ -259,6 +262,9 @@ class Execution(Scope):
         if self.interrupt and not self._shields and not self._interrupted:
             self._interrupted = self.saw_stop = True
             self.interrupt()
+            if self.loop:
+                grace = max(self.spec.rules.stop_grace, MIN_CANCEL_GAP)
+                self.loop.call_later(grace, _cancel_again, weakref.ref(self))
 
     def shielded(self) -> "Shield":
         return Shield(self)
@@ -286,6 +292,13 @@ class Execution(Scope):
                 options = f"[{','.join(scope.follow_ups)}]"
                 scope.opened.begin_with(accept_encoded(self.context.store, options, None, True))
         return scope.opened
+
+
+def _cancel_again(reference: "weakref.ref[Execution]") -> None:
+    """A library can swallow a cancellation, as `asyncio.wait_for` does on Python 3.11."""
+    if execution := reference():
+        execution._interrupted = False
+        execution._interrupt()
 
 
 def new_execution(context: RunContext, spec: TaskSpec, claims: Sequence[Claim]) -> Execution:

@@ -1,5 +1,6 @@
 import asyncio
 import os
+from contextlib import suppress
 from threading import Event
 
 import psycopg
@@ -143,3 +144,15 @@ def test_a_timeout_is_a_failed_attempt(ledger, outcomes, drain, leftovers, worke
         job.result(0)
     assert outcomes(job) == ["timed_out"] * 2
     assert not leftovers()
+
+
+def test_a_coroutine_that_swallows_its_cancellation_is_cancelled_again(ledger, sql):
+    @ledger.task(timeout=0.05, stop_grace=0, max_attempts=1)
+    async def careless():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+        await asyncio.Event().wait()
+
+    careless.submit()
+    with ledger.relay():
+        wait_until(lambda: sql("select outcome from runs") == [("timed_out",)])
