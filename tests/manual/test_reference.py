@@ -17,7 +17,10 @@ from jobledger.engine.submit.requests import SubmitOptions
 from jobledger.options import TaskOptions
 from tests.manual.pages import DOCS, ROOT, prose, section
 
-PAGE = DOCS / "reference/reference.md"
+PYTHON = DOCS / "reference/python.md"
+COMMANDS = DOCS / "reference/commands.md"
+SQL = DOCS / "reference/sql.md"
+LIMITS = DOCS / "reference/limits.md"
 
 CLASSES = {
     "Ledger": [jobledger.Ledger, jobledger.Backoff],
@@ -41,12 +44,6 @@ def is_twin(name, siblings):
     return name[0] == "a" and name[1:].rstrip("_") in siblings
 
 
-def row(heading, name):
-    found = re.search(rf"^\| `{name}[` ].*", section(PAGE, heading), re.M)
-    assert found, f"{heading} has no row for {name}"
-    return found[0]
-
-
 def signature_of(name, function):
     """How the reference spells the call, up to any `*args` or `**options`."""
     parts = []
@@ -65,7 +62,7 @@ def signature_of(name, function):
 @pytest.mark.parametrize("package", ["", ".delivery", ".web", ".testing", ".alembic", ".logging"])
 def test_every_exported_name(package):
     name = f"jobledger{package}"
-    text = section(PAGE, name) if package else prose(PAGE)
+    text = section(PYTHON, name) if package else prose(PYTHON)
     exported = {each: getattr(import_module(name), each) for each in import_module(name).__all__}
     assert missing(exported, text) == []
     for each, value in exported.items():
@@ -75,7 +72,7 @@ def test_every_exported_name(package):
 
 @pytest.mark.parametrize("heading", CLASSES)
 def test_every_member_with_its_parameters_and_defaults(heading):
-    text = section(PAGE, heading)
+    text = section(PYTHON, heading)
     for cls in CLASSES[heading]:
         members = {n: m for n, m in vars(cls).items() if n[0] != "_"}
         assert missing(members, text) == []
@@ -107,19 +104,19 @@ def test_every_admin_method_and_type():
     ],
 )
 def test_every_constructor(cls):
-    assert signature_of(cls.__name__, cls) in prose(PAGE)
+    assert signature_of(cls.__name__, cls) in prose(PYTHON)
 
 
 def test_every_option():
-    assert missing(TaskOptions.__annotations__, section(PAGE, "Ledger")) == []
+    assert missing(TaskOptions.__annotations__, section(PYTHON, "Ledger")) == []
     assert missing(TaskOptions.__annotations__, section(DOCS / "guides/tasks.md", "Options")) == []
-    assert missing(SubmitOptions.__annotations__, section(PAGE, "Task and TaskRef")) == []
+    assert missing(SubmitOptions.__annotations__, section(PYTHON, "Task and TaskRef")) == []
 
 
 @pytest.mark.parametrize("name", main.list_commands(None))
 def test_every_command_with_its_options(name):
-    filters = re.search("FILTERS are.*", section(PAGE, "Commands"))[0]
-    text = row("Commands", name).replace("FILTERS", filters)
+    filters = re.search("FILTERS are.*", prose(COMMANDS))[0]
+    text = re.search(rf"(?m)^\| `{name}[` ].*", prose(COMMANDS))[0].replace("FILTERS", filters)
     command = main.get_command(None, name)
     commands = command.commands.values() if isinstance(command, click.Group) else [command]
     parameters = [parameter for each in commands for parameter in each.params]
@@ -135,7 +132,7 @@ def test_every_view_column_and_sql_function(sql):
         where relnamespace = current_schema()::regnamespace and relkind = 'v'
             and obj_description(c.oid, 'pg_class') is not null
         group by relname""")
-    text = section(PAGE, "Views")
+    text = section(SQL, "Views")
     listed = re.findall(r"^\| `(\w+)` \| [^|]+ \| (.+) \|$", text, re.M)
     assert {view: re.findall(r"`(\w+)`", columns) for view, columns in listed} == dict(views)
     assert missing(Outcome, text) == []
@@ -144,12 +141,12 @@ def test_every_view_column_and_sql_function(sql):
         select format('%s(%s)', proname, array_to_string(proargnames[:pronargs], ', ')) from pg_proc
         where pronamespace = current_schema()::regnamespace
             and (obj_description(oid, 'pg_proc') is not null or proname = 'bound_queue')""")
-    listed = re.findall(r"`(\w+\(.*?\))`", section(PAGE, "SQL functions"))
+    listed = re.findall(r"`(\w+\(.*?\))`", section(SQL, "Functions"))
     assert set(listed) == {function for (function,) in functions}
 
 
 def test_every_variable_and_extra():
     source = "".join(file.read_text() for file in (ROOT / "src").rglob("*.py"))
-    assert missing(set(re.findall(r"JOBLEDGER_\w+", source)), section(PAGE, "Environment")) == []
+    assert missing(set(re.findall(r"JOBLEDGER_\w+", source)), section(LIMITS, "Environment")) == []
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    assert missing(project["optional-dependencies"], section(PAGE, "Extras")) == []
+    assert missing(project["optional-dependencies"], section(LIMITS, "Extras")) == []

@@ -95,7 +95,7 @@ def test_what_one_handler_sets_never_reaches_the_next(ledger):
 
 
 def test_a_run_shows_only_the_documented_names(ledger):
-    rows = re.findall(r"(?m)^\|(.*?\|.*?)\|", section(DOCS / "reference/reference.md", "Run"))
+    rows = re.findall(r"(?m)^\|(.*?\|.*?)\|", section(DOCS / "reference/python.md", "Run"))
     documented = re.findall(r"`(\w+)", " ".join(rows))
     job = ledger.task(name="look")(lambda: dir(current_run())).submit()
     ledger.relay().run(until_idle=True)

@@ -4,7 +4,7 @@ import re
 
 from tests.upgrades.database import ROOT
 
-_REFERENCE = (ROOT / "docs/reference/reference.md").read_text()
+_REFERENCE = (ROOT / "docs/reference/sql.md").read_text()
 
 
 def _first_cells(header):
