@@ -26,6 +26,8 @@ AFTERWARDS = {
 
 
 def code_of(page):
+    if page.name == "django.md":  # tests/manual/test_django_page.py makes a project of it.
+        return []
     languages = ["python"] if page.name in SQL_RUN_ELSEWHERE else ["python", "sql"]
     return [block for block in blocks(page) if block.language in languages]
 
