@@ -19,7 +19,6 @@ SQL_RUN_ELSEWHERE = {"operating.md", "runbook.md"}
 
 # Calls for the handlers that a page only declares.
 AFTERWARDS = {
-    "keys.md": "call_partner.submit(1), close_cart.using(wake='idle').submit(8)",
     "messages.md": "sql.execute('insert into orders values (1, 30)'), alert.submit(1, 'a', None)",
     "schedules.md": "send_digest.submit(1)",
 }
