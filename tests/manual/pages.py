@@ -7,6 +7,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 README = ROOT / "README.md"
+TUTORIAL = DOCS / "tutorial.md"
 PAGES = sorted(DOCS.rglob("*.md"))
 
 _FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^ *```$", re.S | re.M)

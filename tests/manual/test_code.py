@@ -12,7 +12,7 @@ import pytest
 from sqlalchemy import Engine, make_url
 
 from jobledger import Ledger
-from tests.manual.pages import PAGES, README, blocks
+from tests.manual.pages import PAGES, README, TUTORIAL, blocks
 
 # tests/manual/test_runbook.py runs their SQL, on a ledger that has the troubles in question.
 SQL_RUN_ELSEWHERE = {"operating.md", "runbook.md"}
@@ -77,7 +77,10 @@ def test_the_readme_s_program(database, tmp_path):
     assert database.execute("select * from orders").fetchall() == [(1, True)]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+# test_tutorial.py follows the tutorial, whose blocks are several files.
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if code_of(page) and page != TUTORIAL], ids=lambda p: p.name
+)
 def test_a_page_s_code(page, database, reader, capsys, monkeypatch, new_database):
     if page.name == "databases.md":
         url = new_database().replace("postgresql:", "postgresql+psycopg:")

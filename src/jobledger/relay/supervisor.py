@@ -115,8 +115,8 @@ class Supervisor:
             raise
         self._start_services()
         log.info(
-            "%s %s serves %d tasks in %s",
-            *(settings.kind, self.lease.context.incarnation, len(tasks)),
+            "%s %s serves %d task%s in %s",
+            *(settings.kind, self.lease.context.incarnation, len(tasks), "s" * (len(tasks) != 1)),
             "queues " + ", ".join(settings.queues) if settings.queues else "every queue",
         )
 
