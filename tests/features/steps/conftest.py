@@ -1,6 +1,6 @@
 import pytest
 
-from jobledger import Fail, testing
+from jobledger import Fail, current_run, testing
 
 
 @pytest.fixture
@@ -27,3 +27,17 @@ def double(ledger):
 
     double.calls, double.broken = [], set()
     return double
+
+
+@pytest.fixture
+def total(ledger, double):
+    @ledger.task
+    def total(numbers: list[int]) -> int:
+        return sum(current_run().gather("doubles", map(double.request, numbers)))
+
+    return total
+
+
+@pytest.fixture
+def states(sql):
+    return lambda: [row.state for row in sql("select state from jobs order by id")]
