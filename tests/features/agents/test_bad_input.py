@@ -6,6 +6,7 @@ import jsonschema_rs
 import pytest
 
 from tests.features.agents.clients import TOKEN, ok, problem
+from tests.waiting import wait_until
 
 EVERYTHING = """select array[(select count(*) from jobs), (select count(*) from diagnostics),
     (select count(*) from incarnations), (select sum(revision) from jobs)]"""
@@ -61,6 +62,8 @@ CASES = [
 
 
 def test_bad_input_is_named_and_changes_nothing(api):
+    # The server ends the runs of earlier tests in the background, which changes their revisions.
+    wait_until(lambda: not api.sql("select 1 from jobs where state = 'pending'"))
     run = api.running()
     before = api.sql(EVERYTHING)
     for path, body, status, cause in CASES:
