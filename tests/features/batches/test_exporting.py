@@ -3,6 +3,7 @@ import gzip
 import io
 import json
 import re
+from typing import Literal
 
 import pytest
 
@@ -84,11 +85,38 @@ def test_no_cell_is_a_formula_and_late_arguments_get_a_column(ledger, check, dra
     assert {cell for row in rows for cell in row if cell.startswith(tuple("=+-@\t\r"))} == {"-1"}
 
 
-def test_a_table_says_that_an_exported_null_takes_the_default(ledger, check):
-    ledger.batch("b").add([check.request(1, "x", None)])
+@pytest.mark.parametrize("format", ["csv", "tsv", "jsonl"])
+def test_null_empty_and_absent_arguments_come_back_as_they_were(ledger, format):
+    @ledger.task
+    def note(text: str | None = "x", n: int | None = 1, mode: Literal["", "a"] = "a"): ...
+
+    rows = [{"text": text} for text in (None, "", "null", "'null", "'", " ")]
+    rows += [{}, {"n": None}, {"mode": ""}]
+    ledger.batch("b").add(note.request(**row) for row in rows)
+    ledger.batch("b").export(out := io.BytesIO(), format)
+    for name, task in {"checked": note, "unchecked": "other"}.items():
+        batch = ledger.batch(name)
+        batch.add_file(task, io.BytesIO(out.getvalue()), new_task=True)
+        assert [member.args for member in batch.outcomes()] == rows
+
+
+def test_an_exported_argument_can_be_the_key(ledger, sql):
+    texts = [None, "", "null", "=1"]
+    ledger.batch("b").add(ledger.ref("t").request(text=text) for text in texts)
     ledger.batch("b").export(out := io.BytesIO(), "csv")
-    ledger.batch("c").add_file(check, io.BytesIO(out.getvalue()), on_note=(notes := []).append)
-    assert [note.partition(" take")[0] for note in notes] == ["Empty cells of 'extra'"]
+    ledger.batch("c").add_file("t", io.BytesIO(out.getvalue()), key_column="text")
+    keys = sql("select key from jobs where batch_id = 2 order by id")
+    assert [row.key for row in keys] == [None, None, "null", "=1"]
+
+
+def test_a_table_says_when_an_exported_number_becomes_text(ledger):
+    @ledger.task
+    def find(code: int | str, zip: str, name): ...
+
+    ledger.batch("b").add([find.request(1, "2", "x")])
+    ledger.batch("b").export(out := io.BytesIO(), "csv")
+    ledger.batch("c").add_file(find, io.BytesIO(out.getvalue()), on_note=(notes := []).append)
+    assert [note.partition(" is read")[0] for note in notes] == ["The column 'code'"]
 
 
 def test_a_failed_export_leaves_the_file_as_it_was(ledger, check, command, drain, tmp_path):

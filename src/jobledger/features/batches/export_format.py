@@ -1,4 +1,5 @@
-"""The columns of an export, and its guard against formulas. An import knows both."""
+"""The format of an exported table, which an import also reads: its columns, its cells for null and
+empty text, and the apostrophes that keep a spreadsheet from running text as a formula."""
 
 import re
 from collections.abc import Collection
@@ -8,6 +9,10 @@ BEFORE = ("job_id", "task", "state")
 AFTER = ("result", "error", "key", "event_id", "group")
 # What an import takes from an export. With its event ID, a row would be a replay and not run.
 CARRIED = ("task", "key", "group")
+
+# An empty cell means that the job was not given the argument, so these values need other cells.
+SPECIAL_CELLS = {None: "null", "": "'", "null": "'null"}
+SPECIAL_VALUES = {cell: value for value, cell in SPECIAL_CELLS.items()}
 
 _PREFIX = "args."
 # Where a spreadsheet may start a formula: at a cell's start and, if it expects another separator

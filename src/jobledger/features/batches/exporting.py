@@ -22,7 +22,14 @@ from jobledger.checks import check_word
 from jobledger.db.database import Database
 from jobledger.db.operation import array, call, rows_of
 from jobledger.errors import InvalidRequest
-from jobledger.features.batches.export_format import AFTER, BEFORE, column_of, guard, needs_guard
+from jobledger.features.batches.export_format import (
+    AFTER,
+    BEFORE,
+    SPECIAL_CELLS,
+    column_of,
+    guard,
+    needs_guard,
+)
 
 File: TypeAlias = str | os.PathLike[str] | IO[bytes]
 Format: TypeAlias = Literal["jsonl", "csv", "tsv"]
@@ -137,11 +144,11 @@ def _write_table(pages: Iterator[str], file: IO[bytes], separator: str) -> None:
                     f"the jobs have over {_MAX_COLUMNS:,} different arguments; export JSON Lines"
                 )
             columns = [
-                *([job[name] for job in jobs] for name in BEFORE),
-                *([arguments.get(name) for arguments in given] for name in names),
-                *([job[name] for job in jobs] for name in AFTER),
+                *(_as_cells([job[name] for job in jobs], separator) for name in BEFORE),
+                *(_argument_cells(given, name, separator) for name in names),
+                *(_as_cells([job[name] for job in jobs], separator) for name in AFTER),
             ]
-            rows = zip(*(_as_cells(column, separator) for column in columns), strict=True)
+            rows = zip(*columns, strict=True)
             marshal.dump((len(names), _join(map(separator.join, rows))), spool)
         header = [*BEFORE, *map(column_of, names), *AFTER]
         # Without a BOM, Excel reads UTF-8 as another encoding.
@@ -160,6 +167,17 @@ def _parse(lines: str) -> list[dict[str, Any]]:
     except ValueError:  # From SQL, a job may hold a number that is too long for this.
         jobs = json.loads(text, parse_int=str)
     return jobs
+
+
+def _argument_cells(given: list[dict[str, Any]], name: str, separator: str) -> list[str]:
+    values = [arguments.get(name) for arguments in given]
+    cells = list(_as_cells(values, separator))
+    for special, cell in SPECIAL_CELLS.items():
+        if special in values:
+            for place, value in enumerate(values):
+                if value == special and name in given[place]:
+                    cells[place] = cell
+    return cells
 
 
 def _as_cells(values: list[Any], separator: str) -> list[str]:

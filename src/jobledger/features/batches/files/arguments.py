@@ -1,5 +1,6 @@
 """Each row's arguments as JSON, from a table or from JSON."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from jobledger.features.batches.files.json_rows import Objects
 from jobledger.features.batches.files.mapping import Mapping, find_name, join_columns
 from jobledger.features.batches.files.options import Problems
 from jobledger.features.batches.files.table import Table
+
+_LOOKS_LIKE_JSON = re.compile(r"[\[{]|(-?\d[\d.e+-]*|true|false)$").match
 
 
 class Rows(NamedTuple):
@@ -39,18 +42,40 @@ def read_table(table: Table, mapping: Mapping, problems: Problems) -> Iterator[R
                         f"{table.header_line}; name it, or pass --ignore-column {place + 1}. If "
                         "that is not the header, pass --header-line"
                     )
-        for place, column in columns.items() if table.is_export else ():
-            field = column.field
-            may_be_empty = field.takes_none or field.kind == "text"
-            if may_be_empty and not field.is_required and not all(cells[place]):
-                mapping.note(
-                    f"Empty cells of {column.name!r} take its default, even if the job had null or "
-                    "empty text. An export as JSON Lines keeps those."
-                )
-        values = {c.field.path: c.read_all(lines, cells[n], problems) for n, c in columns.items()}
+        if table.is_export:
+            values = {
+                column.field.path: _read_exported(column, lines, cells[n], mapping, problems)
+                for n, column in columns.items()
+            }
+            options = {o: _exported_texts(table.names[n], cells[n]) for o, n in supplied.items()}
+        else:
+            values = {
+                column.field.path: column.read_all(lines, cells[n], problems)
+                for n, column in columns.items()
+            }
+            options = {option: cells[n] for option, n in supplied.items()}
         rows = join_columns(values, len(lines), mapping.fields)
         arguments = list(map(bytes.decode, map(to_json, rows)))
-        yield Rows(lines, arguments, {option: cells[n] for option, n in supplied.items()})
+        yield Rows(lines, arguments, options)
+
+
+def _read_exported(
+    column: Column, lines: Sequence[int], cells: list[str], mapping: Mapping, problems: Problems
+) -> list[Any]:
+    exact = export_format.SPECIAL_VALUES | {"": ABSENT}
+    texts = ["" if cell in exact else export_format.unguard(cell) for cell in cells]
+    if column.field.is_mixed and any(map(_LOOKS_LIKE_JSON, texts)):
+        mapping.note(
+            f"The column {column.name!r} is read as text, which its annotation allows, even if the "
+            "job had a number, a boolean or a list. An export as JSON Lines keeps those."
+        )
+    return list(map(exact.get, cells, column.read_all(lines, texts, problems)))
+
+
+def _exported_texts(name: str, cells: list[str]) -> list[str | None]:
+    is_argument = export_format.argument_of(name) is not None
+    special = export_format.SPECIAL_VALUES if is_argument else {}
+    return [special.get(cell, export_format.unguard(cell)) for cell in cells]
 
 
 def _match_columns(table: Table, mapping: Mapping) -> dict[int, Column]:
@@ -135,7 +160,7 @@ def _convert(line: int, row: dict[str, Any], mapping: Mapping, problems: Problem
             is_changed = True
             continue
         value, (*models, last) = given, column.field.path
-        if type(given) is str and column.field.kind != "text":
+        if type(given) is str and column.field.kind != "text" and given not in column.field.choices:
             value = column.read(line, given, problems)
         elif type(given) is float and column.field.kind == "integer" and given.is_integer():
             value = int(given) if abs(given) < 2**53 else given

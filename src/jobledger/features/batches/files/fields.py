@@ -21,6 +21,8 @@ class Field(NamedTuple):
     is_required: bool = True
     takes_none: bool = False
     choices: tuple[Any, ...] = ()
+    # It is read as text, but takes other values too: it has no annotation, or one like `int | str`.
+    is_mixed: bool = False
 
 
 class _Schemas(GenerateJsonSchema):
@@ -70,7 +72,9 @@ class Fields:
             some = [each for each in every if each.get("type") != "null"]
             choices = tuple(c for each in some for c in each.get("enum", [each.get("const")]))
             required = name in schema.get("required", ())
-            yield Field((*path, name), _kind_of(some), required, len(some) < len(every), choices)
+            kind, takes_none = _kind_of(some), len(some) < len(every)
+            is_mixed = kind == "text" and any(each.get("type") != "string" for each in some)
+            yield Field((*path, name), kind, required, takes_none, choices, is_mixed)
             # A model may hold itself.
             if len(some) == 1 and len(path) < 2:
                 yield from self._walk(some[0], (*path, name))

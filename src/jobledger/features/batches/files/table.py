@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from jobledger.errors import InvalidRequest
-from jobledger.features.batches.export_format import is_export, unguard
+from jobledger.features.batches.export_format import is_export
 from jobledger.features.batches.files.layout import find_layout, split_rows
 from jobledger.features.batches.files.options import FileOptions, Problems
 
@@ -56,7 +56,7 @@ class Table:
         self.header_line, self._above = (layout.first_line, layout.last_line) if layout else (0, 0)
         self.is_export = is_export(self.names)
         if self.is_export and not is_checked:
-            note("This export's numbers, lists and nulls are read as text; --app converts them.")
+            note("This export's numbers, booleans and lists are read as text; --app converts them.")
         above = "".join(sample[: max(self.header_line - 1, 0)])
         if above.strip(f"{self.separator} \r\n"):
             note(f"The header is on line {self.header_line}; what is above it was skipped.")
@@ -152,8 +152,11 @@ class Table:
                 if self._fit(line, row, is_cut=self._is_unended and line == lines[-1])
             ]
             lines, rows = [line for line, _ in kept], [row for _, row in kept]
-        clean = unguard if self.is_export else str.strip
-        columns = [list(map(clean, column)) for column in zip(*rows, strict=True)]
+        # An export's cells are exact, so their spaces and line breaks are kept.
+        columns = [
+            list(column if self.is_export else map(str.strip, column))
+            for column in zip(*rows, strict=True)
+        ]
         for place, column in enumerate(columns):
             if not self.is_export and "\r" in "".join(column):
                 columns[place] = [re.sub("\r\n?", "\n", cell) for cell in column]
