@@ -1,5 +1,6 @@
 """Upgrading the ledger that 0.1.0 left. `from_0_1_0/build.py` says what is in it."""
 
+import io
 import os
 from contextlib import closing
 
@@ -245,6 +246,19 @@ def test_a_role_that_only_submits_resumes_an_unchanged_add(upgraded, server):
             batch.add(app.square.using(queue="moved").request(n) for n in range(1050))
         assert [batch.add(squares(1050)) for _ in range(2)] == [50, 0]
     assert app.ledger.batch("half added").add(squares(1060)) == 10
+
+
+def test_a_role_that_only_submits_resumes_an_unchanged_import(upgraded, server):
+    with closing(Database(upgraded.url_with(username=server.role_prefix + "submit"))) as role:
+
+        def resume(batch, text):
+            return role.ledger.batch(batch).add_file("cube", io.BytesIO(text.encode())).added
+
+        for other in (lines(2), lines(2) + lines(8)):
+            with pytest.raises(InvalidRequest, match="access 'follow'"):
+                resume("half imported", other)
+        assert [resume("half imported", lines(12)) for _ in range(2)] == [9, 0]
+        assert resume("half piped", lines(2050)) == 50
 
 
 def test_an_add_can_be_repeated_after_its_members_were_pruned(upgraded):

@@ -10,6 +10,8 @@ from pydantic.dataclasses import dataclass as pydantic_dataclass
 
 from jobledger import InvalidRequest, Ledger
 
+AS_IF_OLD = "update _batch set is_old = true, lacks_log = true, logged = 0; delete from _batch_log"
+
 
 class Before(BaseModel):
     id: int
@@ -152,7 +154,7 @@ def test_a_batch_of_0_1_0_resumes_after_its_model_has_gained_a_field(ledger, dep
 
     batch, request = deploy(Old, "nested")
     batch.add(map(request, range(30)))
-    sql("update _batch set is_old = true, lacks_log = true, logged = 0; delete from _batch_log")
+    sql(AS_IF_OLD)
     mended = ledger.job(next(batch.outcomes()).job_id)
     mended.cancel()
     ledger.admin.retry_job(mended.id, args={"rows": {}})
@@ -161,3 +163,40 @@ def test_a_batch_of_0_1_0_resumes_after_its_model_has_gained_a_field(ledger, dep
     batch.seal()
     with pytest.raises(InvalidRequest, match="only the work that it lacks"):
         batch.add(map(request, range(51)))
+
+
+class Small(BaseModel):
+    id: int
+    limit: int = 1
+
+
+class Large(Small):
+    limit: int = 2
+
+
+@pytest.mark.parametrize("shape", ["nested", "bulk", "by name"])
+def test_a_changed_default_doubles_nothing_in_a_batch_of_0_1_0(deploy, sql, shape):
+    batch, old_request = deploy(Small, shape)
+    batch.add(map(old_request, range(10)))
+    sql(AS_IF_OLD)
+    changed, request = deploy(Large, shape)
+    with pytest.raises(InvalidRequest, match="pass the old value of any default"):
+        changed.add(map(request, range(20)))
+    assert batch.add(map(old_request, range(15))) == 5
+    # The batch now has its log. A declared task leaves any default out of that.
+    if shape == "by name":
+        with pytest.raises(InvalidRequest, match="pass the old value of any default"):
+            changed.add(map(request, range(20)))
+    else:
+        assert changed.add(map(request, range(20))) == 5
+
+
+def test_a_batch_of_0_1_0_resumes_when_given_the_old_default(ledger, deploy, sql):
+    batch, request = deploy(Small, "bulk")
+    batch.add(map(request, range(10)))
+    sql(AS_IF_OLD)
+
+    @ledger.bulk_task
+    def t(rows: list[Large]): ...
+
+    assert ledger.batch("b").add(t.request(Large(id=n, limit=1)) for n in range(15)) == 5

@@ -21,12 +21,8 @@ from jobledger.errors import (
     LedgerError,
     QueueFull,
 )
-from jobledger.features.batches.identity import (
-    Generated,
-    find_generated,
-    identify,
-    without_defaults,
-)
+from jobledger.features.batches.identity import identify
+from jobledger.features.batches.old_batches import OldBatch
 
 # The arguments in one commit.
 MAX_CHUNK_BYTES = 4 * 1024 * 1024
@@ -49,21 +45,22 @@ class Filling:
         self._store, self._name = store, name
         self._is_import, self._in_order = is_import, in_order
         self._call_id, self._batch_id = str(secrets.randbits(62) + 1), ""
-        self._is_old = self._lacks_log = self._has_left_log = False
-        self._may_read = True
-        # For a batch of 0.1.0: how many requests its own digests have decided, or None once they
-        # cannot; and the fields that this call leaves to a factory, as that one will have.
+        self._has_left_log = False
+        # For a batch that was begun on 0.1.0. `_old_place` counts the requests that were judged by
+        # the digests of that release, and is None when those are not used.
+        self._old: OldBatch | None = None
         self._old_place: int | None = None
-        self._generated: Generated | None = None
         # How many of this call's requests the batch now has, and how many of those are new jobs.
         self.seen = self.added = 0
 
     def write(self, chunk: Chunk) -> Operation[None]:
         yield from self._open()
-        if self._is_old:
-            yield from self._write_old(chunk)
+        yield from self._write_by_old_digests(chunk)
+        if self._old and chunk.requests:
+            chunk.digests = yield from self._old.prepare(chunk.requests, self._is_import)
         while chunk.requests:
             if self._has_left_log:
+                self._check_any_order(chunk)
                 function, place = "_add_in_any_order", self._call_id
             else:
                 function, place = "_add_in_order", str(self.seen)
@@ -76,6 +73,7 @@ class Filling:
             self.added += added
             del chunk.requests[:taken], chunk.digests[:taken]
             if refusal == "differs" and not self._in_order:
+                self._check_any_order(chunk)
                 yield from self._leave_log()
             elif refusal is not None:
                 raise self._error(refusal, subject)
@@ -86,8 +84,8 @@ class Filling:
             digests = array([identify([check_final(then)])[0].hex(), digest_of(then)])
             final = digests, *encode_requests(self._store, [then])
         yield from self._open()
-        if self._is_import:
-            yield from self._log_old_members()
+        if self._old and self._is_import:
+            yield from self._old.log_members()
         rows = str(self.seen if self._in_order else -1) if self._is_import else None
         answer = yield from run_call("_seal_batch", self._batch_id, *final, rows)
         _, _, refusal, subject = from_json(answer)
@@ -98,13 +96,27 @@ class Filling:
         if self._batch_id:
             return
         answer = yield from run_call("_open_batch", self._name)
-        batch_id, self._is_old, self._lacks_log, is_indexed, is_closed = from_json(answer)
-        self._batch_id, self._has_left_log = str(batch_id), is_indexed and not self._in_order
-        if self._lacks_log:
-            ((may_read,),) = yield Query("select {schema}._shows_payloads()::text")
-            self._may_read = may_read == "true"
-        if self._is_old and not self._is_import and (is_closed or not self._may_read):
+        batch_id, is_old, lacks_log, is_indexed, is_closed = from_json(answer)
+        self._batch_id = str(batch_id)
+        self._has_left_log = is_indexed and not self._in_order
+        if not is_old:
+            return
+        ((shows_payloads,),) = yield Query("select {schema}._shows_payloads()::text")
+        may_read = shows_payloads == "true" or not lacks_log
+        self._old = OldBatch(
+            self._store.registry,
+            self._name,
+            self._batch_id,
+            lacks_log=lacks_log,
+            is_closed=is_closed,
+            may_read=may_read,
+        )
+        if not self._is_import and (is_closed or not may_read):
             self._old_place = 0
+
+    def _check_any_order(self, chunk: Chunk) -> None:
+        if self._old:
+            self._old.check_any_order(chunk.requests, self._is_import)
 
     def _leave_log(self) -> Operation[None]:
         counted, call = "0", (self._batch_id, self._call_id, str(self.seen))
@@ -112,51 +124,22 @@ class Filling:
             counted = yield from run_call("_leave_log", *call, counted)
         self._has_left_log = True
 
-    def _write_old(self, chunk: Chunk) -> Operation[None]:
-        """Write it as 0.1.0 did, or else make it ready for the log."""
-        if not chunk.requests:
+    def _write_by_old_digests(self, chunk: Chunk) -> Operation[None]:
+        """Write it as 0.1.0 did. If that release's digests cannot decide, leave it to the log."""
+        if self._old_place is None or not chunk.requests:
             return
-        if self._old_place is not None:
-            call = self._batch_id, self._call_id, str(self._old_place)
-            encoded = encode_requests(self._store, chunk.requests, batch_id=int(self._batch_id))
-            digests = array(map(digest_of, chunk.requests))
-            answer = yield from run_call("_add_by_old_digests", *call, digests, *encoded)
-            taken, added, refusal, subject = from_json(answer)
-            self._old_place += taken
-            self.added += added
-            del chunk.requests[:taken], chunk.digests[:taken]
-            if refusal is None:
-                return
-            if refusal != "undecided":
-                raise self._error(refusal, subject)
+        call = self._batch_id, self._call_id, str(self._old_place)
+        encoded = encode_requests(self._store, chunk.requests, batch_id=int(self._batch_id))
+        digests = array(map(digest_of, chunk.requests))
+        answer = yield from run_call("_add_by_old_digests", *call, digests, *encoded)
+        taken, added, refusal, subject = from_json(answer)
+        self._old_place += taken
+        self.added += added
+        del chunk.requests[:taken], chunk.digests[:taken]
+        if refusal == "undecided":
             self._old_place = None
-        if self._generated is None:
-            self._generated = find_generated(chunk.requests)
-        yield from self._log_old_members()
-        chunk.digests = self._identify_old(chunk.requests)
-
-    def _log_old_members(self) -> Operation[None]:
-        if not self._lacks_log:
-            return
-        if not self._may_read:
-            raise InvalidRequest(
-                f"batch {self._name!r} was begun on 0.1.0, and this call must read its members to "
-                "tell what is new; make it once as a role that also has the access 'follow'"
-            )
-        batch_id = self._batch_id
-        after, place = 0, 0
-        while True:
-            members = from_json((yield from run_call("_read_old_members", batch_id, str(after))))
-            digests = self._identify_old([Request(options, args) for _, options, args in members])
-            yield from run_call("_log_old_members", batch_id, str(place), b"".join(digests).hex())
-            if not members:
-                self._lacks_log = False
-                return
-            after, place = members[-1][0], place + len(members)
-
-    def _identify_old(self, requests: list[Request[Any]]) -> list[bytes]:
-        registry, generated = self._store.registry, self._generated or set()
-        return identify(without_defaults(registry, each, generated) for each in requests)
+        elif refusal is not None:
+            raise self._error(refusal, subject)
 
     def _error(self, refusal: str, subject: str) -> LedgerError:
         batch = f"batch {self._name!r}"

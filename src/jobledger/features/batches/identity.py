@@ -48,6 +48,15 @@ def find_generated(requests: Iterable[Request[Any]]) -> Generated:
     return {field for r in requests if type(r) is DefaultedRequest for field in r.generated}
 
 
+def has_defaults(registry: Registry, requests: list[Request[Any]]) -> bool:
+    """Whether any of them takes a model or a dataclass with a default, used or not."""
+    if any(type(request) is DefaultedRequest for request in requests):
+        return True
+    tasks = {from_json(options)["task"] for options in {request.options for request in requests}}
+    specs = filter(None, map(registry.tasks.get, tasks))
+    return any(spec.signature.arguments.has_defaults for spec in specs)
+
+
 def check_repeatable(requests: Iterable[Request[Any]]) -> None:
     """To count a generated value would run rows twice, and to leave out a given one lose them."""
     for kind, name in find_generated(requests):

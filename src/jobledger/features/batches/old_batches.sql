@@ -19,15 +19,41 @@ begin
         where coalesce(bytes_before, 0) < 4 * 1024 * 1024);
 end $$;
 
--- Logs those members, which follow `place` others. No digests mark the end.
+-- For a role that cannot read them: compares the next members with `requests`, a JSON array of options
+-- and arguments. Gives how many are equal before the first that is not, the ID of the last of those, and
+-- whether the batch has a member after it.
+create function _match_old_members(of_batch text, after text, requests text) returns text
+language plpgsql @entry as $$
+declare
+    last_id bigint := after;
+    matched integer := 0;
+    pair record;
+begin
+    for pair in
+        select member, request from rows from (
+            json_array_elements(_read_old_members(of_batch, after)::json), jsonb_array_elements(requests::jsonb)
+        ) as p (member, request)
+    loop
+        exit when (pair.member ->> 2)::jsonb is distinct from pair.request -> 1
+            or (pair.member ->> 1)::jsonb is distinct from jsonb_build_object(
+                'task', pair.request #> '{0,task}', 'key', pair.request #> '{0,key}',
+                'event_id', pair.request #> '{0,event_id}');
+        last_id := pair.member ->> 0;
+        matched := matched + 1;
+    end loop;
+    return json_build_array(matched, last_id, _page_members(of_batch::bigint, last_id) <> '{}');
+end $$;
+
+-- Logs the digests of the members that follow `place` others, except those that another call has logged.
+-- Empty `digests` end the log.
 create function _log_old_members(of_batch text, place text, digests text) returns text
 language plpgsql @entry as $$
 declare
     b _batch := _lock_batch(of_batch::bigint);
 begin
-    if b.lacks_log and place::bigint = b.logged then
-        perform _append_log(b, decode(digests, 'hex'));
-        -- If members were pruned, longer input could not be told from theirs.
+    if b.lacks_log and place::bigint <= b.logged then
+        perform _append_log(b, substr(decode(digests, 'hex'), 16 * (b.logged - place::bigint)::integer + 1));
+        -- If members were pruned, an import could not tell their rows from new ones, so it may not grow.
         update _batch set lacks_log = false, may_grow = may_grow and logged = total
         where id = b.id and digests = '';
     end if;
@@ -55,5 +81,5 @@ begin
     return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);
 end $$;
 
-grant execute on function _log_old_members, _add_by_old_digests, _shows_payloads to submit;
+grant execute on function _match_old_members, _log_old_members, _add_by_old_digests, _shows_payloads to submit;
 grant execute on function _read_old_members to follow, repair;
