@@ -32,6 +32,7 @@ def read_table(table: Table, mapping: Mapping, problems: Problems) -> Iterator[R
     # An empty name counts only once its column proves to hold something.
     unnamed = [n for n, name in enumerate(table.names) if not name]
     unnamed = [n for n in unnamed if not mapping.is_ignored(str(n + 1))]
+    options: dict[str, list[Any]]
     for lines, cells in table.read():
         for place in unnamed:
             for line, cell in zip(lines, cells[place], strict=True):
