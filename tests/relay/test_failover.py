@@ -154,5 +154,6 @@ def test_a_lost_synchronous_standby_is_named_and_costs_no_connections(pair, ledg
             assert count_stuck() <= stuck + 2
 
             require_standby("")
+            wait_until(lambda: not count_stuck())
             assert work("after").result(20)
             wait_until(lambda: relay.healthy)

@@ -1,6 +1,7 @@
 import asyncio
 import io
 import json
+import re
 import subprocess
 import sys
 from datetime import date
@@ -47,7 +48,8 @@ def test_another_layout_of_the_same_rows_adds_nothing(ledger, submit, numbers):
 def test_a_bad_line_is_named_and_the_file_adds_nothing(submit, sql):
     result = submit(lines(range(20_000)) + b'\n{"n": 1,}\n')
     assert result.exit_code == 2
-    assert "line 20002 is not JSON: a trailing comma at column 9" in result.stderr
+    # Python 3.13 and later point at the comma, and earlier ones at the brace.
+    assert re.search("line 20002 is not JSON: .*trailing comma.* at column [89]", result.stderr)
     assert sql("select id from jobs") == sql("select id from batches") == []
 
 
