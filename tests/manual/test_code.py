@@ -17,12 +17,6 @@ from tests.manual.pages import PAGES, README, TUTORIAL, blocks
 # tests/manual/test_runbook.py runs their SQL, on a ledger that has the troubles in question.
 SQL_RUN_ELSEWHERE = {"operating.md", "runbook.md"}
 
-# Calls for the handlers that a page only declares.
-AFTERWARDS = {
-    "messages.md": "sql.execute('insert into orders values (1, 30)'), alert.submit(1, 'a', None)",
-    "schedules.md": "send_digest.submit(1)",
-}
-
 
 def code_of(page):
     if page.name == "django.md":  # tests/manual/test_django_page.py makes a project of it.
@@ -93,7 +87,6 @@ def test_a_page_s_code(page, database, reader, capsys, monkeypatch, new_database
         code = compile("\n" * block.line + block.code, page, "exec")
         if not block.code.startswith("# Fragment: "):
             exec(code, reader)
-    exec(AFTERWARDS.get(page.name, ""), {**reader, "sql": database})
 
     if database.execute("select from jobledger.jobs where state = 'pending'").rowcount:
         reader["ledger"].relay().run(until_idle=True)
