@@ -25,7 +25,13 @@ where marker.relname = '{migrate.VERSION_TABLE}' and (t.oid = marker.oid or t.re
 
 
 def upgrade(schema: str = "jobledger") -> None:
-    """Call it in a revision: it creates or upgrades the ledger in that revision's transaction."""
+    """Create or upgrade the ledger's schema, in the transaction of one of your own revisions.
+
+        def upgrade():
+            jobledger.alembic.upgrade()
+
+    Raises SchemaError in Alembic's offline mode (`--sql`).
+    """
     context = op.get_context()
     if context.as_sql or context.bind is None:
         raise SchemaError("the ledger cannot be migrated with --sql; run `jobledger migrate`")
@@ -33,9 +39,12 @@ def upgrade(schema: str = "jobledger") -> None:
 
 
 def name_filter(connection: Connection) -> Callable[[str | None, str, Mapping[Any, Any]], bool]:
-    """An `include_name` for env.py, which hides the tables of every ledger from autogenerate."""
+    """Return an `include_name` for env.py, so that autogenerate ignores every ledger's tables.
 
-    # Late: a statement before Alembic's own BEGIN would keep it from committing.
+    context.configure(connection=connection, include_name=name_filter(connection), ...)
+    """
+
+    # Read at first use: after a statement before its own BEGIN, Alembic would not commit.
     @cache
     def ledger_tables() -> set[tuple[str | None, str]]:
         renamed = migrate.load_revisions().get_revision("0002").module.NEW_TABLE_NAMES

@@ -1,4 +1,4 @@
-"""Checks of arguments. They come first, since a SQL error would abort a caller's transaction."""
+"""Checks of arguments. They run before any SQL, whose errors would abort a caller's transaction."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -73,7 +73,7 @@ def check_time(what: str, value: object) -> datetime | None:
 
 
 def check_moment(what: str, value: Any) -> str:
-    """Returns it as Postgres reads it."""
+    """Returns the time as text that Postgres can read."""
     if not isinstance(value, datetime) or value.utcoffset() is None:
         raise InvalidRequest(f"{what} must be a datetime with a time zone, not {value!r}")
     if not 1000 <= value.year < 9000:

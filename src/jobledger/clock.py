@@ -4,6 +4,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-# Not `time.monotonic`, which freezegun stops: no wait would end, and a time that was noted in one
-# test would lie decades ahead in the next.
+# Not `time.monotonic`, which freezegun freezes. No timeout would then expire, and a time read in a
+# frozen test would be decades ahead in the next test.
 monotonic: Callable[[], float] = partial(time.clock_gettime, time.CLOCK_MONOTONIC)

@@ -22,10 +22,10 @@ _CLOCK = re.compile(r"([0-9]{1,9}):([0-5][0-9]):([0-5][0-9](?:\.[0-9]+)?)$")
 
 
 def parse_age(text: str) -> float:
-    """In seconds. It needs a unit."""
+    """Seconds, from text such as "90s", "1h30m" or "01:30:00". A bare number is refused."""
     spelt = _CLOCK.sub(r"\1h \2m \3s", text.strip())
     parts = _PART.findall(spelt)
-    # Elsewhere, M is often a month.
+    # "M" is refused, since other tools read it as months.
     known = all(unit.lower() in _UNITS and unit != "M" for _, unit in parts)
     if not parts or not known or _PART.sub("", spelt):
         raise InvalidRequest(f"{text!r} is not a duration such as 90s, 15m, 1h30m, 30 days or 2w")

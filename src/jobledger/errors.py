@@ -6,7 +6,7 @@ from datetime import timedelta
 class LedgerError(Exception):
     """The base of every error that jobledger raises."""
 
-    # The wait whose recorded outcome it is, if any.
+    # The name of the wait that raised it, such as that of a `run.call`.
     _wait: str | None = None
 
 
@@ -15,38 +15,40 @@ class InvalidRequest(LedgerError, ValueError):
 
 
 class SchemaError(LedgerError):
-    """The database does not hold the schema that this version needs."""
+    """The ledger's schema is missing, or does not fit this release. See `ledger.migrate()`."""
 
 
 class AccessDenied(LedgerError):
-    """The database role, or the token, lacks the access that this takes."""
+    """The database role, or the token, lacks the access that the call needs."""
 
 
 class DatabaseUnavailable(LedgerError):
-    """The database could not be reached, or its reply was lost."""
+    """The database could not be reached, or its reply was lost. A write may have committed."""
 
     _sqlstate: str | None = None
 
 
 class JobNotFound(LedgerError, LookupError):
-    """No committed job has this ID."""
+    """There is no such job, batch or schedule: it was never committed, or it has been pruned."""
 
 
 class EventConflict(LedgerError):
-    """The event ID, or the batch name, already stands for a different request."""
+    """The event ID, or the batch's name, was already used for a different request."""
 
 
 class Busy(LedgerError):
-    """The key has a due, pending job and the request said `on_busy="reject"`; or an import would
-    grow a batch whose final job is under way."""
+    """A submit with `on_busy="reject"` found a job on its key. Nothing was stored.
+
+    Also raised when an import would add to a batch whose final job is under way.
+    """
 
 
 class QueueFull(LedgerError):
-    """The queue holds its `max_pending` jobs, or the job all the unread signals that it may."""
+    """The queue is at its `max_pending`, or the job has too many unread signals."""
 
 
 class JobFailed(LedgerError):
-    """The job settled as failed. `error` is the text of its last run's error."""
+    """The job has failed, and so has no result. It has `job_id`, and the last `error` as text."""
 
     def __init__(self, job_id: int, error: str) -> None:
         super().__init__(job_id, error)
@@ -58,29 +60,39 @@ class JobFailed(LedgerError):
 
 
 class JobCancelled(LedgerError):
-    """The job settled as cancelled."""
+    """The job was cancelled, and so has no result."""
 
 
 class ResultTimeout(LedgerError, TimeoutError):
-    """The job did not settle in time. It is unharmed."""
+    """The `timeout` of `result()`, `stream()` or `wait()` has passed. The jobs are not affected."""
 
 
 class WaitTimeout(LedgerError, TimeoutError):
-    """No value of the signal came before the deadline of `run.receive`."""
+    """The signal did not come before the `timeout` of `run.receive`."""
 
 
 class Suspended(BaseException):
-    """Ends a run whose wait has no outcome yet. Let it pass: the job runs again once it has one."""
+    """Raised by a wait, such as `run.sleep`, to end the run and free its worker. Do not catch it.
+
+    The handler runs again from the top when the wait is over. `except Exception` lets it pass, but
+    `finally` blocks run each time.
+    """
 
 
 class RunReplaced(LedgerError):
-    """The run no longer owns its job, so the write was refused."""
+    """A write was refused because the job has been taken from this run, as after a lost lease.
+
+    Let it end the handler: this run can commit nothing more.
+    """
 
 
 class Retry(Exception):
-    """Raised by a handler: run the job again after this long, or else after the task's backoff.
+    """Raise it in a handler to run the job again later.
 
-    It costs an attempt only if `counts`.
+        raise Retry(after=30)
+
+    `after` is seconds or a timedelta. Without it, the job waits for the task's backoff. The run
+    counts toward `max_attempts` only with `counts=True`.
     """
 
     after: float | None = None
@@ -99,13 +111,18 @@ class Retry(Exception):
 
 
 class Fail(Exception):
-    """Raised by a handler: fail the job now, whatever attempts are left."""
+    """Raise it in a handler to fail the job at once, however many attempts are left.
+
+    raise Fail("the order does not exist")
+    """
 
 
 class DeliveryError(Exception):
-    """Raised by a destination: the attempt failed. `retry_after` is the least wait in seconds.
+    """Raise it in a destination's `send` to fail the attempt with this message.
 
-    With `slow_down`, the whole subscription waits that long; with `pause`, until it is resumed.
+    - `retry_after`: the least wait before the next attempt, in seconds.
+    - `slow_down`: make all of the subscription's deliveries wait that long.
+    - `pause`: pause the subscription until an operator resumes it.
     """
 
     slow_down = pause = False

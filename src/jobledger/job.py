@@ -25,7 +25,7 @@ R = TypeVar("R", covariant=True)
 
 
 class Snapshot(NamedTuple):
-    """One committed revision of a job. `args` and `result` are plain JSON values."""
+    """A job as it was at one moment. `job.snapshot()` returns it."""
 
     id: int
     task: str
@@ -33,19 +33,30 @@ class Snapshot(NamedTuple):
     key: str | None
     event_id: str | None
     state: TaskState
+    """One of "pending", "done", "failed" and "cancelled". A running job is pending."""
     waiting_on: str | None
+    """What a pending job is doing or waiting for, such as "running". None once it has settled."""
     revision: int
+    """Rises with every change to the job."""
     generation: int
+    """The number of its latest run; 0 before the first."""
     failures: int
+    """The failed runs that count toward `max_attempts`."""
     crashes: int
+    """The runs that ended because their relay died."""
     args: Any
+    """Its arguments by name, as plain JSON values."""
     result: Any
+    """As plain JSON values; None unless it is done. `job.result()` gives the annotated type."""
     error: str | None
+    """The text of its latest error, if it has failed or is being retried."""
     accepted_at: datetime
     settled_at: datetime | None
     progress: Progress | None
+    """What its handler last passed to `run.progress`."""
     context: dict[str, Any] | None
     parent_id: int | None
+    """The job whose handler submitted it, if any."""
     group_name: str | None
 
 
@@ -58,7 +69,11 @@ where id = %s and date_part('epoch', accepted_at) <= coalesce(%s::float8, 'infin
 
 
 class Job(Generic[R]):
-    """`duplicate` is true if the submit replayed an event ID, and so gave the first job."""
+    """A handle on one job, as returned by `task.submit(...)` or `ledger.job(id)`.
+
+    `id` is the job's integer ID. `duplicate` is true if the submit repeated an event ID, and so
+    returned the earlier job. Calls raise JobNotFound if the job was rolled back or pruned.
+    """
 
     __slots__ = ("_kept_receipt", "_store", "duplicate", "id")
 
@@ -89,24 +104,39 @@ class Job(Generic[R]):
         return self.id
 
     def result(self, timeout: Duration | None = None) -> R:
-        """Wait for the job to settle. Raises JobFailed, JobCancelled or ResultTimeout."""
+        """Wait for the job to settle, and return its result.
+
+        The result has the task's annotated type if this ledger declares the task, and is plain JSON
+        values otherwise. Raises JobFailed or JobCancelled if there is no result. After `timeout`
+        seconds it raises ResultTimeout, and the job goes on.
+
+        In a handler, prefer `run.call`, which frees the worker while it waits.
+        """
         return self._result_of(
             self._store.database.watch.wait(self._awaited(timeout).end(), timeout)
         )
 
     async def aresult(self, timeout: Duration | None = None) -> R:
+        """Wait for the job to settle, and return its result. The async twin of `result`."""
         return self._result_of(await self._await_end(timeout))
 
     def snapshot(self) -> Snapshot:
+        """Return the job's present state, arguments, result and error, without waiting."""
         return self._store.database.run(self._read_snapshot())
 
     async def asnapshot(self) -> Snapshot:
+        """Return the job's present state. The async twin of `snapshot`."""
         return await self._store.database.arun(self._read_snapshot())
 
     def stream(self, after: int | None = None, timeout: Duration | None = None) -> Iterator[Chunk]:
-        """The chunks after this cursor, as they come, until the job has settled and all are read.
+        """Yield each `Chunk` that the handler emits, as it comes, until the job has settled.
 
-        Raises ResultTimeout if nothing comes for `timeout`.
+            for chunk in job.stream():
+                print(chunk.value)
+
+        It starts with the first chunk. To resume, pass the last chunk's `cursor` as `after`. Raises
+        ResultTimeout if nothing comes for `timeout` seconds. A job that fails only ends the stream:
+        call `result()` to learn how it ended.
         """
         database = self._store.database
         while page := database.watch.wait(next_page(self._awaited(timeout), after), timeout):
@@ -116,6 +146,7 @@ class Job(Generic[R]):
     async def astream(
         self, after: int | None = None, timeout: Duration | None = None
     ) -> AsyncIterator[Chunk]:
+        """Yield each `Chunk` that the handler emits. The async twin of `stream`."""
         database = self._store.database
         while page := await database.watch.await_(
             next_page(self._awaited(timeout), after), timeout
@@ -127,32 +158,44 @@ class Job(Generic[R]):
     def send(
         self, signal: str, value: Any = None, *, event_id: str | None = None, tx: Any = UNSET
     ) -> str:
-        """Give the job a value, which `run.receive` takes now or later.
+        """Send the job a signal with a value, which its `run.receive(signal)` takes now or later.
 
-        Answers "sent", also for a repeat of `event_id`, or "already_settled".
+        `tx` is as for a submit, and `event_id` makes a repeat harmless. Returns "sent", also for a
+        repeat, or "already_settled". Raises QueueFull if the job has too many unread signals.
         """
         return self._store.write(self._signal(signal, value, event_id).send, tx)
 
     async def asend(
         self, signal: str, value: Any = None, *, event_id: str | None = None, tx: Any = UNSET
     ) -> str:
+        """Send the job a signal with a value. The async twin of `send`."""
         return await self._store.awrite(self._signal(signal, value, event_id).send, tx)
 
     def _signal(self, name: str, value: Any, event_id: str | None) -> Signal:
         return Signal(self._store, self.id, self._receipt.accepted_by, name, value, event_id)
 
     def cancel(self, why: str | None = None) -> str:
-        """Answers "cancelled", "stopping" (its run or children go on) or "already_settled"."""
+        """Cancel the job. `why` is recorded in the audit trail.
+
+        Returns "cancelled", "already_settled", or "stopping" if its run or its children have yet to
+        end. It then settles as cancelled when they do.
+        """
         return self._store.database.run(self._repair("cancel", why))
 
     async def acancel(self, why: str | None = None) -> str:
+        """Cancel the job. The async twin of `cancel`."""
         return await self._store.database.arun(self._repair("cancel", why))
 
     def retry(self, why: str | None = None) -> str:
-        """Answers "retried", "already_pending" or, for a job that is done, "already_settled"."""
+        """Run a failed, cancelled or held job again, with fresh attempts. One in backoff runs now.
+
+        Returns "retried", "already_pending" or, for a job that is done, "already_settled". `why` is
+        recorded in the audit trail.
+        """
         return self._store.database.run(self._repair("retry", why))
 
     async def aretry(self, why: str | None = None) -> str:
+        """Run a failed, cancelled or held job again. The async twin of `retry`."""
         return await self._store.database.arun(self._repair("retry", why))
 
     def _repair(self, function: str, why: str | None) -> Operation[str]:

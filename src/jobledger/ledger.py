@@ -2,48 +2,34 @@
 
 import copy
 from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Coroutine,
     Hashable,
     Iterable,
-    Iterator,
     Mapping,
 )
-from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
-from zoneinfo import ZoneInfo
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jobledger.admin import Admin, retention
-from jobledger.checks import MAX_ID, Duration, check_count, check_name, check_seconds
+from jobledger.checks import MAX_ID, Duration, check_count, check_name
 from jobledger.db.address import Source
 from jobledger.db.database import Database
 from jobledger.db.own_threads import in_own_thread
-from jobledger.delivery import Destination
+from jobledger.declaring import Declarations
 from jobledger.engine.admit import admission
 from jobledger.engine.groups import lines
 from jobledger.engine.settle.lookups import RELEASE
 from jobledger.engine.store import UNSET, Feature, Store
-from jobledger.engine.submit.context import carry
 from jobledger.engine.submit.requests import Request, collect
 from jobledger.engine.wait import review
 from jobledger.errors import InvalidRequest
 from jobledger.features.batches import operations as batches
 from jobledger.features.batches.batch import Batch
-from jobledger.features.bulk.declaring import bulk_rules, bulk_spec, check_bulk
 from jobledger.features.messages import routing
-from jobledger.features.messages.subscriptions import message_request, subscription_spec
+from jobledger.features.messages.subscriptions import message_request
 from jobledger.features.schedules import scheduler
-from jobledger.features.schedules.schedule import add_schedule, check_timing
 from jobledger.job import Job, asubmit, submit
-from jobledger.options import TaskOptions, rules_from
 from jobledger.queue import Queue
-from jobledger.registry import ExternalSpec, Registry, check_task_name, task_spec
-from jobledger.relay.lifespans import add_lifespan
-from jobledger.run import Run, add_middleware
+from jobledger.registry import Registry
 from jobledger.schedules import Schedules
-from jobledger.task import BulkTask, BulkTaskDecorator, Results, Task, TaskRef
 from jobledger.values import Limits
 
 if TYPE_CHECKING:
@@ -51,40 +37,30 @@ if TYPE_CHECKING:
 
     from jobledger.relay.relay import Relay
 
-    AnyContextManager = AbstractContextManager[Any] | AbstractAsyncContextManager[Any]
-
-# Everything that gives relays background work. A feature's SQL needs no such entry.
+# The parts that give relays background work. A feature that only adds SQL needs no entry.
 FEATURES: list[Feature] = [
     part.background_work
     for part in (routing, admission, review, lines, batches, scheduler, retention)
 ]
 
-P = ParamSpec("P")
 R = TypeVar("R")
-Row = TypeVar("Row")
-L = TypeVar("L", bound=Callable[[], "Iterator[Any] | AsyncIterator[Any] | AnyContextManager"])
-Middleware = TypeVar("Middleware", bound=Callable[[Run], Iterator[None]])
 
 
-class TaskDecorator(Protocol):
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Task[P, R, Coroutine[Any, Any, R]]: ...
-    @overload
-    def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
+class Ledger(Declarations):
+    """Declares an application's tasks, and submits and finds their jobs in one PostgreSQL database.
 
+        ledger = Ledger("postgresql://localhost/shop")
+        ledger.migrate()
 
-def _name_of(function: Any, name: str | None) -> str:
-    if not callable(function):
-        raise InvalidRequest(f"a task is a function; to name one, pass name={function!r}")
-    return check_task_name(function.__name__ if name is None else name)
+    - `url`: a URL, a SQLAlchemy engine, or "embedded:./data" for a private server in that folder.
+      Left out, it is the sessionmaker's engine, or else JOBLEDGER_URL. The ledger connects at first
+      use.
+    - `schema`: the Postgres schema of the ledger's tables.
+    - `require_tx`: refuse a submit outside a handler unless it passes `tx`.
+    - `sessionmaker`: your SQLAlchemy sessionmaker. `run.db` is then a session of the same kind.
+    - `max_value_bytes`, `max_value_depth`: limits on the JSON of a job's arguments or result.
 
-
-class Ledger:
-    """Connects at first use: to `url` (a URL or a SQLAlchemy engine), or else to JOBLEDGER_URL.
-
-    `run.db` behaves as that engine does, and is a session of the `sessionmaker`'s kind.
+    Any call that reaches the database can raise DatabaseUnavailable, AccessDenied or SchemaError.
     """
 
     def __init__(
@@ -117,26 +93,35 @@ class Ledger:
 
     @property
     def schema(self) -> str:
+        """The name of the Postgres schema that contains the ledger's tables."""
         return self._database.schema
 
     @property
     def url(self) -> "URL":
-        """Its database, for SQLAlchemy's `create_engine`. An embedded one is started."""
+        """The database's URL, for SQLAlchemy's `create_engine`. This starts an embedded server."""
         return self._database.address.for_sqlalchemy()
 
     @property
     def admin(self) -> Admin:
-        """Queries and repairs for operators. Provisional."""
+        """Queries and repairs for operators, such as `ledger.admin.faults()`. Provisional."""
         return Admin(self._store)
 
     def configure(self, url: Source) -> None:
-        """Set the database, or change it."""
+        """Set or change the database, from a URL or a SQLAlchemy engine.
+
+        Use it when tasks are declared at import, before the application has read its settings. To
+        use two databases at once, see `on`.
+        """
         self._own_store.configure(url)
 
     def on(self, url: Source, *, sessionmaker: Any = None) -> Self:
-        """The same declarations on another database, with its own connections and handles.
+        """Return a ledger with the same tasks on another database, given by its URL or engine.
 
-        In a handler, the first ledger and its tasks mean the database of the running job.
+            eu = ledger.on("postgresql://eu.example/shop")
+            charge.using(ledger=eu).submit(42)
+
+        Each database needs its own `migrate()` and its own relays. Inside a handler, the original
+        ledger and its tasks use the database of the running job.
         """
         if not url or not isinstance(url, Hashable):
             raise InvalidRequest("on takes the URL of a database, or its SQLAlchemy engine")
@@ -145,169 +130,67 @@ class Ledger:
         return other
 
     def migrate(self) -> None:
-        """Create or upgrade the schema. Safe to repeat, and from several processes at once."""
+        """Create the ledger's schema, or upgrade it to this release.
+
+        It is safe to repeat, and to call from several processes at once.
+        """
         self._database.migrate()
 
     async def amigrate(self) -> None:
+        """Create or upgrade the ledger's schema. The async twin of `migrate`."""
         await in_own_thread(self.migrate)
 
     def close(self) -> None:
-        """Close idle connections, and those of `on`'s ledgers. Any use opens new ones."""
+        """Close idle connections, also of the ledgers made by `on`. Later calls open new ones."""
         for store in (self._own_store, *self._own_store.others.values()):
             store.database.close()
 
-    @overload
-    def task(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Task[P, R, Coroutine[Any, Any, R]]: ...
-    @overload
-    def task(self, function: Callable[P, R], /) -> Task[P, R, R]: ...
-    @overload
-    def task(
-        self, /, *, name: str | None = None, **options: Unpack[TaskOptions]
-    ) -> TaskDecorator: ...
-    def task(
-        self, function: Any = None, /, *, name: str | None = None, **options: Unpack[TaskOptions]
-    ) -> Any:
-        """Declare a function, `def` or `async def`, as a task."""
-        rules = rules_from(options)
-
-        def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
-            spec = task_spec(_name_of(function, name), rules, function, self._registry.limits)
-            self._registry.add(spec)
-            return Task(self._own_store, spec)
-
-        return declare if function is None else declare(function)
-
-    @overload
-    def bulk_task(
-        self, function: Callable[[list[Row]], Coroutine[Any, Any, None]], /
-    ) -> BulkTask[Row, None, Coroutine[Any, Any, None]]: ...
-    @overload
-    def bulk_task(
-        self, function: Callable[[list[Row]], Coroutine[Any, Any, Results[R]]], /
-    ) -> BulkTask[Row, R, Coroutine[Any, Any, Results[R]]]: ...
-    @overload
-    def bulk_task(
-        self, function: Callable[[list[Row]], Coroutine[Any, Any, Results[R] | None]], /
-    ) -> BulkTask[Row, R | None, Coroutine[Any, Any, Results[R] | None]]: ...
-    @overload
-    def bulk_task(self, function: Callable[[list[Row]], None], /) -> BulkTask[Row, None, None]: ...
-    @overload
-    def bulk_task(
-        self, function: Callable[[list[Row]], Results[R]], /
-    ) -> BulkTask[Row, R, Results[R]]: ...
-    @overload
-    def bulk_task(
-        self, function: Callable[[list[Row]], Results[R] | None], /
-    ) -> BulkTask[Row, R | None, Results[R] | None]: ...
-    @overload
-    def bulk_task(
-        self,
-        /,
-        *,
-        name: str | None = None,
-        size: int = 500,
-        linger: Duration = 0.05,
-        **options: Unpack[TaskOptions],
-    ) -> BulkTaskDecorator: ...
-    def bulk_task(
-        self,
-        function: Any = None,
-        /,
-        *,
-        name: str | None = None,
-        size: int = 500,
-        linger: Duration = 0.05,
-        **options: Unpack[TaskOptions],
-    ) -> Any:
-        """Declare a function of a list of rows as a task. One call serves up to `size` jobs, and
-        waits up to `linger` for them."""
-        rules, bounds = bulk_rules(options), check_bulk(size, linger)
-
-        def declare(function: Callable[..., Any]) -> BulkTask[Any, Any, Any]:
-            spec = bulk_spec(
-                _name_of(function, name), rules, function, self._registry.limits, *bounds
-            )
-            self._registry.add(spec)
-            return BulkTask(self._own_store, spec)
-
-        return declare if function is None else declare(function)
-
-    def middleware(self, function: Middleware, /) -> Middleware:
-        """Enclose every run in this generator. Its `yield` raises whatever ended the run."""
-        add_middleware(self._registry, function)
-        return function
-
-    def external_task(
-        self, name: str, *, lease: Duration = 15, **options: Unpack[TaskOptions]
-    ) -> TaskRef[..., Any]:
-        """Declare a task that outside agents claim over HTTP, each under a lease of this length."""
-        if options.get("isolation"):
-            raise InvalidRequest("an external task runs in its agent; leave out isolation")
-        if options.get("retry_on") is not None:
-            raise InvalidRequest("an agent says itself which errors are fatal; leave out retry_on")
-        seconds = check_seconds("lease", lease, positive=True)
-        self._registry.add(ExternalSpec(check_task_name(name), rules_from(options), seconds))
-        return self.ref(name)
-
-    def carry(self, variable: ContextVar[Any], type: Any = Any) -> None:
-        """Read this variable into each job's context at its submit, and set it for its handler.
-
-        Give its `type` unless its values are plain JSON.
-        """
-        self._registry.note_setup("a carried variable")
-        carry(self._registry, variable, type)
-
-    def include(self, module: str) -> None:
-        """Import this module, and have child processes import it before their tasks' modules."""
-        self._registry.include(module)
-
-    def ref(self, name: str) -> TaskRef[..., Any]:
-        """A task by its name alone, to submit it without importing it."""
-        if spec := self._registry.find(check_task_name(name)):
-            return TaskRef(self._own_store, {"task": name, **spec.rules.submit_options}, None)
-        return TaskRef(self._own_store, {"task": name}, None)
-
     def submit_many(self, requests: Iterable[Request[R]], *, tx: Any = UNSET) -> list[Job[R]]:
-        """Accept all of the requests or none, and return their jobs in order."""
+        """Submit all of the requests or none of them, and return their jobs in the same order.
+
+            jobs = ledger.submit_many(charge.request(n) for n in order_ids)
+
+        `tx` and the errors are as for `TaskRef.submit`. One call takes up to a million requests and
+        256 MiB; for more, use a `batch`.
+        """
         return submit(self._store, collect(requests), tx)
 
     async def asubmit_many(
         self, requests: Iterable[Request[R]], *, tx: Any = UNSET
     ) -> list[Job[R]]:
+        """Submit all of the requests or none of them. The async twin of `submit_many`."""
         return await asubmit(self._store, collect(requests), tx)
 
     def job(self, id: int) -> Job[Any]:
+        """Return a handle on the job with this ID. This does not check that the job exists."""
         return Job(self._store, check_count("a job ID", id, most=MAX_ID))
 
     def queue(self, name: str, *, max_pending: int | None = None) -> Queue:
-        """A queue. With `max_pending`, a submit that would take it past that raises QueueFull."""
+        """Return a handle on a queue, to pause or resume it. A queue needs no declaration.
+
+        With `max_pending`, a submit that would give the queue more pending jobs than that raises
+        QueueFull. The bound is stored at this ledger's next submit or relay start, and then applies
+        to every submitter.
+        """
         check_name("a queue name", name)
         if max_pending is not None:
             self._registry.bounds[name] = check_count("max_pending", max_pending)
         return Queue(self._database, name)
 
     def batch(self, name: str) -> Batch:
-        """The batch of this name, the same in every process."""
-        return Batch(self._store, name)
+        """Return a handle on the batch of this name: many jobs that are followed as one.
 
-    def schedule(
-        self,
-        name: str,
-        request: Request[Any],
-        *,
-        cron: str | None = None,
-        every: Duration | None = None,
-        tz: str | ZoneInfo = "UTC",
-    ) -> None:
-        """Have this ledger's relays submit the request once for each slot of `cron`, or `every` so
-        many seconds. It fires on every database, unless this ledger is from `on`."""
-        add_schedule(self._own_store, name, request, check_timing(cron, every, tz))
+            batch = ledger.batch("invoices")
+            batch.add(invoice.request(n) for n in customer_ids)
+            batch.seal()
+
+        The name means the same batch in every process.
+        """
+        return Batch(self._store, name)
 
     @property
     def schedules(self) -> Schedules:
-        """Puts, lists, pauses and triggers schedules while the application runs."""
+        """Creates, lists, pauses and triggers schedules while the application runs."""
         return Schedules(self._store)
 
     def publish(
@@ -321,7 +204,20 @@ class Ledger:
         group: str | None = UNSET,
         tx: Any = UNSET,
     ) -> Job[None]:
-        """Publish a message. Its job is done once it has been routed to a subscription."""
+        """Publish a message, which reaches each matching subscription at least once.
+
+            ledger.publish("order.paid", {"order_id": 42}, key="order:42", tx=db)
+
+        - `topic`: words joined by dots.
+        - `payload`: any value that a task could take as an argument.
+        - `key`: each subscription gets a key's messages one at a time, in order.
+        - `event_id`: a repeat on the same topic returns the first message. With another payload or
+          key it raises EventConflict.
+        - `context`, `group`, `tx`: as in `TaskRef.using`.
+
+        Returns the message's own job, which is done once the message is routed. The deliveries come
+        later, as jobs of their own.
+        """
         request = message_request(self._registry, topic, payload, key, event_id, context, group)
         return submit(self._store, [request], tx)[0]
 
@@ -336,29 +232,9 @@ class Ledger:
         group: str | None = UNSET,
         tx: Any = UNSET,
     ) -> Job[None]:
+        """Publish a message. The async twin of `publish`."""
         request = message_request(self._registry, topic, payload, key, event_id, context, group)
         return (await asubmit(self._store, [request], tx))[0]
-
-    def subscribe(
-        self,
-        name: str,
-        topic: str,
-        destination: Destination | Task[..., Any, Any] | BulkTask[Any, Any, Any],
-        *,
-        task: TaskRef[..., Any] | str | None = None,
-    ) -> None:
-        """Deliver each message whose topic matches, from when a relay first serves this.
-
-        With `task`, a subscription to reports such as `job.failed` gets only that task's.
-        """
-        only = task.name if isinstance(task, TaskRef) else task and check_name("task", task)
-        target = destination._spec if isinstance(destination, Task | BulkTask) else destination
-        self._registry.add(subscription_spec(self._registry, name, topic, target, only))
-
-    def lifespan(self, function: L, /) -> L:
-        """Declare a generator, plain or async, that encloses each relay and each child process."""
-        add_lifespan(self._registry, function)
-        return function
 
     def relay(
         self,
@@ -371,7 +247,22 @@ class Ledger:
         max_jobs_per_child: int | None = None,
         max_memory_per_child: int | str | None = None,
     ) -> "Relay":
-        """A relay for this ledger's tasks: `run()` it, or enter it with `with` or `async with`."""
+        """Return a `Relay`, which runs this ledger's jobs once you start it.
+
+            ledger.relay().run()  # until SIGTERM or Ctrl-C
+
+            with ledger.relay():  # in the background
+                print(job.result())
+
+        - `queues`: serve only these. By default, all.
+        - `concurrency`: the most runs at once for each kind of worker. By default 32 threads, 256
+          coroutines, and a child process for each core.
+        - `lease`: other relays take over its jobs once it has been silent for this long.
+        - `grace`: how long its runs get to finish when it stops.
+        - `db_connections`: the most connections for `run.db`.
+        - `max_jobs_per_child`, `max_memory_per_child`: replace a child process after this many
+          jobs, or above a size such as "500MB".
+        """
         from jobledger.relay.relay import Relay, settings_from
 
         limits = max_jobs_per_child, max_memory_per_child

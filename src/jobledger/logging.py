@@ -27,13 +27,17 @@ def fields_of(job_id: int, task: str, attempt: int, context: str | None) -> dict
 
 
 def job_fields() -> dict[str, Any]:
-    """The running job's `job_id`, `task`, `attempt` and `context`. Empty outside a run."""
+    """Return the running job's `job_id`, `task`, `attempt` and `context`; outside a run, `{}`."""
     handler = running.get()
     return {} if handler is None else handler.log_fields()
 
 
 class JobFilter(logging.Filter):
-    """For a log handler: gives each record those four attributes, which are None outside a run."""
+    """Adds `job_id`, `task`, `attempt` and `context` to log records. Outside a run they are None.
+
+    handler.addFilter(JobFilter())
+    handler.setFormatter(logging.Formatter("job %(job_id)s: %(message)s"))
+    """
 
     def filter(self, record: logging.LogRecord) -> bool:
         for name, value in (job_fields() or _NO_JOB).items():
@@ -42,7 +46,7 @@ class JobFilter(logging.Filter):
 
 
 def add_job(logger: Any, method: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
-    """A structlog processor: adds the same four to each event of a run."""
+    """A structlog processor that adds `job_fields()` to each event."""
     for name, value in job_fields().items():
         event.setdefault(name, value)
     return event
@@ -72,7 +76,7 @@ class JsonFormatter(logging.Formatter):
 
 
 def _storable(value: Any) -> Any:
-    """The value, or its repr if it holds NaN, itself, or a key that JSON lacks."""
+    """The value, or its repr if JSON cannot express it: NaN, a cycle, or a key such as a tuple."""
     try:
         json.dumps(value, default=str, allow_nan=False)
     except (TypeError, ValueError):
@@ -90,7 +94,10 @@ class _TextFormatter(logging.Formatter):
 
 
 def log_to_stderr(level: str | int = "INFO", format: str = "text") -> None:
-    """Log as "text" or "json", unless the application has given the root logger a handler."""
+    """Log to stderr as `jobledger relay` does, with the running job named in each record.
+
+    `format` is "text" or "json". If the root logger has a handler already, that one stays.
+    """
     if format not in ("text", "json"):
         raise InvalidRequest(f"a log format is 'text' or 'json', not {format!r}")
     handler = logging.StreamHandler()

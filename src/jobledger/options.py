@@ -28,7 +28,7 @@ class TaskOptions(TypedDict, total=False):
 
 
 class GroupLimits(NamedTuple):
-    """For each group's jobs of one task."""
+    """The limits that apply to each group's jobs of one task."""
 
     concurrency: int | None = None
     rate: int | None = None
@@ -37,7 +37,7 @@ class GroupLimits(NamedTuple):
 
 @dataclass(frozen=True)
 class Rules:
-    """The options, checked."""
+    """A task's options, checked and with their defaults filled in."""
 
     queue: str = "default"
     policy: Policy = Policy()  # noqa: RUF009
@@ -156,6 +156,6 @@ def stored_options(rules: Rules, **more: Any) -> dict[str, Any]:
 
 
 def policy_from(stored: Mapping[str, Any]) -> Policy:
-    """By name and with defaults, since another release may have stored them."""
+    """Reads by name and with defaults, since another release may have stored the options."""
     policy = Policy(**{name: stored[name] for name in Policy._fields if name in stored})
     return policy._replace(backoff=Backoff(*policy.backoff[: len(Backoff._fields)]))

@@ -45,10 +45,11 @@ class TaskSpec:
     # From a job's JSON to the function's keyword arguments, or to a bulk task's row.
     decode: Callable[[str], Any]
     is_async: bool
-    # The module whose import declares it, so that a child process can; None if there is none.
+    # The module that a child process imports to get this task. None for a script's task.
     module: str | None
-    # For the tasks that features make: options to store with the others, whether it has workers to
-    # itself and how many, and what to do when the relay stops.
+    # The next four are for tasks that features declare, such as subscriptions: more options to
+    # store, whether it has its own pool of workers, that pool's size, and a clean-up for when the
+    # relay stops.
     extra_options: Mapping[str, Any] = field(default_factory=dict)
     has_own_pool: bool = False
     slots: int | None = None
@@ -87,12 +88,12 @@ class Registry:
         # Each makes the generator that encloses an execution. Outermost first.
         self.middleware: list[Callable[[Any], Generator[Any, None, object]]] = []
         self.middleware_names: list[str] = []
-        # Whether the code of any of them uses the run's transaction.
+        # Whether any middleware's code mentions the run's transaction; see `add_middleware`.
         self.middleware_writes = False
         self._by_type: dict[type, dict[str, Any]] = {}
         # The modules that a child process imports besides its task's. None stands for a script.
         self.setup_modules: list[str | None] = []
-        # Those that it imports before any other, whatever they declare.
+        # The modules given to `ledger.include`. A child process imports them first.
         self.included: list[str] = []
         # The process ID of each relay that runs, so that a fork does not count its parent's.
         self._relays: list[int] = []
@@ -116,7 +117,7 @@ class Registry:
 
     @contextmanager
     def served(self) -> Iterator[None]:
-        """While a relay runs."""
+        """Marks the registry as in use by a relay of this process, for the block."""
         self._relays.append(pid := os.getpid())
         try:
             yield
@@ -134,11 +135,11 @@ class Registry:
         return len(self.tasks) + len(self.external) + sum(map(len, self._by_type.values()))
 
     def names(self) -> set[str]:
-        """Of all that is declared by name."""
+        """The names of all tasks, and of the features' declarations."""
         return {*self.tasks, *self.external}.union(*self._by_type.values())
 
     def note_setup(self, what: str) -> None:
-        """Call this when declaring what applies to every task, so that child processes have it."""
+        """Have child processes import the module that is declaring `what`, such as a middleware."""
         self._refuse_if_served(what)
         if (module := importing_module()) not in self.setup_modules:
             self.setup_modules.append(module)
@@ -152,7 +153,7 @@ class Registry:
             self.included.append(module)
 
     def needs_fork(self, spec: TaskSpec) -> bool:
-        """Whether imports alone cannot give a child process all that the task runs with."""
+        """Whether its child process must be a fork: a script declared the task or its set-up."""
         return spec.module is None or None in self.setup_modules
 
     def of_type(self, kind: type[T]) -> dict[str, T]:
@@ -160,13 +161,13 @@ class Registry:
         return self._by_type.setdefault(kind, {})
 
     def check_arguments(self, task: str, arguments: str) -> str:
-        """As a relay would read them, where this process knows the task."""
+        """Raises if the arguments do not fit the task. A task that is not declared here passes."""
         if spec := self.tasks.get(task):
             spec.decode(arguments)
         return arguments
 
     def result_codec(self, task: str, result: str) -> Codec:
-        """By the task's annotation, where this process knows the task."""
+        """The codec of the task's return annotation, or plain JSON for a task not declared here."""
         spec = self.tasks.get(task)
         return spec.signature.result if spec and result != "null" else self.any_json
 

@@ -23,8 +23,10 @@ def sentry_scope(sdk: Any, task: str, job_id: int, attempt: int) -> Generator[No
 
 
 def capture(error: BaseException, task: str, job_id: int) -> None:
-    """From version 3, the SDK makes no event of a log record by default. Where it does, it drops
-    the second event of one exception."""
+    """Send the error to Sentry. From version 3, the SDK no longer does that for a log record.
+
+    Earlier versions drop a second event for the same exception, so none is sent twice.
+    """
     if sdk := active_sdk():
         # The parent of a child process reports its death from outside the run's scope.
         sdk.capture_exception(error, tags={"task": task, "job_id": str(job_id)})

@@ -22,7 +22,7 @@ class Stalled(Exception):
 
 
 class Service:
-    """Repeats a turn, which returns how long to wait for the next: None for until `trigger`."""
+    """Calls `turn` in a loop. A turn returns the seconds to wait, or None to wait for `trigger`."""
 
     def __init__(self, name: str, logger: str = "jobledger.relay") -> None:
         self.name = name
@@ -35,7 +35,7 @@ class Service:
 
     @property
     def lasting_failure(self) -> tuple[str, float] | None:
-        """The failure and its age in seconds, once it is more than a passing one."""
+        """The failure and its age in seconds, once it has lasted long enough to be a fault."""
         failure, age = self.failure, monotonic() - self._failed_at
         return (failure, age) if failure and age > tuning.lasting_failure_after else None
 

@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from jobledger.errors import InvalidRequest
 from jobledger.values import Codec, Limits, arguments_codec, hints_of
 
-# Holds the arguments whose names only a decorator could tell.
+# The key of positional arguments that cannot be named, since a decorator may shift them.
 BY_POSITION = "*"
 # A wrapper that names one of these runs an async function to its end, and so blocks.
 _RUNS_A_LOOP = {"run", "run_until_complete", "run_coroutine_threadsafe", "async_to_sync"}
@@ -48,7 +48,7 @@ class Signature:
 
     @cached_property
     def parameters(self) -> dict[str, Parameter]:
-        """Those that a job can give. One that JSON cannot hold must come from a decorator."""
+        """The parameters that a job can give. A decorator must supply any that cannot be JSON."""
         return {
             name: parameter
             for name, parameter in self._declared.items()
@@ -79,7 +79,7 @@ class Signature:
         return self.arguments.encode(self._bind(self._positional, args, kwargs), True)
 
     def as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: str) -> Any:
-        """The value that `encode` has made that JSON from."""
+        """The arguments as the caller gave them, under the names that `encode` chose for them."""
         names = self._positional
         if args and self._may_be_supplied:
             names = [name for name in from_json(encoded) if name not in kwargs]
@@ -118,7 +118,7 @@ class Signature:
         return named
 
     def _encode_decorated(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
-        """The decorator may put its own arguments before these, or after them."""
+        """Tries each place for positional arguments: the decorator's may come before or after."""
         names, fits, errors = self._positional, [], []
         for skipped in range(len(names) + 1):
             try:
@@ -150,7 +150,7 @@ class Signature:
 
 
 def parameters_of(function: Any) -> tuple[dict[str, Parameter], set[str]]:
-    """What it takes, and which of the required ones a decorator may supply."""
+    """The function's parameters, and the names of the required ones that a decorator may supply."""
     is_exact = inspect.ismethod(function) or getattr(function, "__signature__", None) is not None
     if is_exact or not hasattr(function, "__wrapped__"):
         return dict(signature_of(function).parameters), set()

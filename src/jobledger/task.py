@@ -26,9 +26,9 @@ class AnyLedger(Protocol):
 
 
 class TaskRef(Generic[P, R]):
-    """Submits jobs of one task, with some options."""
+    """Submits jobs of one task. `task.using(...)` and `ledger.ref(name)` each return one."""
 
-    # Whether `using` has named its ledger, which then holds in a handler too.
+    # Whether `using(ledger=...)` chose the database. That choice also applies inside a handler.
     _has_ledger = False
 
     def __init__(
@@ -43,6 +43,7 @@ class TaskRef(Generic[P, R]):
 
     @property
     def name(self) -> str:
+        """The task's name, which its jobs store."""
         return str(self._options["task"])
 
     def __repr__(self) -> str:
@@ -51,8 +52,27 @@ class TaskRef(Generic[P, R]):
     def using(
         self, *, tx: Any = UNSET, ledger: AnyLedger = UNSET, **options: Unpack[SubmitOptions]
     ) -> "TaskRef[P, R]":
-        """The same task with these options. `tx` is the transaction to submit in, and `ledger`,
-        from `Ledger.on`, the database."""
+        """Return a copy that submits with these options. The original is not changed.
+
+            charge.using(tx=db, key="account:7", event_id="order:42").submit(42)
+
+        - `tx`: your open SQLAlchemy session or connection, or psycopg connection. The job exists
+          only if that commits. `tx=None` commits the job at once, even in a handler.
+        - `event_id`: makes the submit safe to repeat. A repeat returns the first job.
+        - `key`: jobs with the same key run one at a time, in order.
+        - `on_busy`: what to do if the key has a job already: "queue" behind it (the default),
+          "reject" this one, "replace" the earlier ones, or "coalesce" with those not yet started.
+        - `delay`, `run_at`: the earliest start, as a duration or a datetime with a time zone.
+        - `wake`: tags the job as a timer, which cancels the key's earlier timer with that tag.
+          `max_delay` limits how long setting it again can put it off.
+        - `queue`, `priority`, `expires`: replace the task's own.
+        - `context`: a small dict that the handler reads as `run.context`.
+        - `group`: whom the job is for, such as a tenant. Groups take turns at the workers.
+        - `depends_on`: jobs, or their IDs, that must be done before this one starts.
+        - `ledger`: the database to submit to, as made by `Ledger.on`.
+
+        Durations are seconds or a timedelta. Raises InvalidRequest for a bad option.
+        """
         store = self._own_store if ledger is UNSET else self._store_of(ledger)
         merged = with_options(self._options, options) if options else self._options
         ref: TaskRef[P, R] = TaskRef(
@@ -71,7 +91,11 @@ class TaskRef(Generic[P, R]):
         return store
 
     def request(self, /, *args: P.args, **kwargs: P.kwargs) -> Request[R]:
-        """Check and encode a job, for `submit_many`, a batch or a schedule."""
+        """Check the arguments and return a `Request`, without submitting it.
+
+        Pass it to `ledger.submit_many`, a batch, a schedule, `run.call` or `run.gather`. Raises
+        InvalidRequest if the arguments do not fit the function.
+        """
         if self._tx is not UNSET:
             raise InvalidRequest(
                 "a request carries no tx; pass it to submit_many(requests, tx=...)"
@@ -89,19 +113,37 @@ class TaskRef(Generic[P, R]):
         return request
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Submit a job that calls the task with these arguments, and return its `Job`.
+
+            job = charge.using(tx=db).submit(order_id=42)
+
+        The job commits with the `tx` given to `using`. With no `tx`, it commits with the result of
+        the handler that submits it or, outside a handler, at once.
+
+        These errors store nothing, and leave the transaction usable:
+
+        - InvalidRequest: the arguments do not fit the function, or cannot be stored as JSON.
+        - EventConflict: the event ID was used with other arguments or another key.
+        - Busy: the key has a job already, under `on_busy="reject"`.
+        - QueueFull: the queue is at its `max_pending`.
+
+        After DatabaseUnavailable the job may or may not exist. An event ID makes it safe to repeat.
+        """
         request: Request[R] = Request(self._encoded, self._encode(args, kwargs))
         return submit(self._store, [request], self._tx)[0]
 
     async def asubmit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Submit a job and return its `Job`. The async twin of `submit`, for an async `tx`."""
         request: Request[R] = Request(self._encoded, self._encode(args, kwargs))
         return (await asubmit(self._store, [request], self._tx))[0]
 
     def find(self, *, event_id: str) -> Job[R]:
-        """This task's job that was submitted with the event ID. Raises JobNotFound."""
+        """Return this task's job that was submitted with the event ID, or raise JobNotFound."""
         tx = None if self._tx is UNSET else self._tx
         return Job(self._store, *self._store.database.run(find_by_event(self.name, event_id), tx))
 
     async def afind(self, *, event_id: str) -> Job[R]:
+        """Return the job that was submitted with the event ID. The async twin of `find`."""
         tx, finding = None if self._tx is UNSET else self._tx, find_by_event(self.name, event_id)
         return Job(self._store, *await self._store.database.arun(finding, tx))
 
@@ -117,7 +159,10 @@ class TaskRef(Generic[P, R]):
 
 
 class Task(TaskRef[P, R], Generic[P, R, Returned]):
-    """A function that a relay can run. Calling it calls the plain function."""
+    """A function that relays can run, as declared by `@ledger.task`.
+
+    `task.submit(...)` makes a job. `task(...)` calls the plain function here, and makes none.
+    """
 
     def __init__(self, store: Store, spec: TaskSpec) -> None:
         super().__init__(store, {"task": spec.name, **spec.rules.submit_options}, spec.signature)
@@ -130,7 +175,10 @@ class Task(TaskRef[P, R], Generic[P, R, Returned]):
 
 
 class BulkTask(TaskRef[[Row], R], Generic[Row, R, Returned]):
-    """A job is one row, and the function takes a list of them. Calling it calls that function."""
+    """A function that handles many jobs in one call, as declared by `@ledger.bulk_task`.
+
+    `task.submit(row)` makes one job. `task(rows)` calls the plain function here, and makes none.
+    """
 
     def __init__(self, store: Store, spec: TaskSpec) -> None:
         super().__init__(store, {"task": spec.name, **spec.rules.submit_options}, spec.signature)

@@ -13,9 +13,9 @@ from contextvars import ContextVar
 from typing import Any
 
 _STORED = re.compile(r"(00-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2})(?: ([ -~]+))?")
-# What the standard asks everyone to pass on. Each job stores its own copy.
+# The length of `tracestate` that the W3C standard asks everyone to pass on.
 MAX_STATE_LENGTH = 512
-# What OpenTelemetry keeps of a span by default.
+# OpenTelemetry's default limit on a span's links.
 MAX_LINKS = 128
 
 _inherited: ContextVar[str | None] = ContextVar("jobledger_trace", default=None)
@@ -39,7 +39,10 @@ def current_trace() -> str | None:
 
 
 def trace_headers() -> dict[str, str]:
-    """`traceparent` and `tracestate` for an outgoing message; empty outside a trace."""
+    """Return the current trace as the headers `traceparent` and `tracestate`, or else `{}`.
+
+    Add them to an outgoing request, as in the `send` of your own destination.
+    """
     return _headers(current_trace())
 
 
@@ -73,7 +76,7 @@ def in_span() -> bool:
 
 @contextmanager
 def send_span(options: Iterable[str], count: int) -> Iterator[Callable[[int], None]]:
-    """The span of a submit, which its jobs store as their trace. Give the function a job's ID."""
+    """The span of a submit. It yields a function that records the job's ID on the span."""
     api, tasks = _api(), {json.loads(each)["task"] for each in set(options)}
     task = tasks.pop() if len(tasks) == 1 else None
     attributes = _attributes("send", task)
@@ -94,9 +97,9 @@ def send_span(options: Iterable[str], count: int) -> Iterator[Callable[[int], No
 
 
 class RunSpan:
-    """Makes a job's trace the current one for the rest of this context, which is the run's own.
+    """The span of a run. It stays current for the rest of the run's own contextvars context.
 
-    `traces` has an entry for each job of the call. It joins the first trace, and links to them all.
+    `traces` has an entry for each job of the call. The span joins the first and links to them all.
     """
 
     def __init__(self, traces: Sequence[str | None], task: str, job_id: int, attempt: int) -> None:

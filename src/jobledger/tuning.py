@@ -10,7 +10,7 @@ class Tuning:
     # How long a relay waits for the reply to one of its own statements, and for a lock in it.
     statement_timeout: float = 10.0
     lock_timeout: float = 3.0
-    # How long a record waits for someone's lock on its run, which may be the run's own.
+    # How long a checkpoint, chunk or progress waits while some transaction has locked its run.
     locked_run_timeout: float = 60.0
     close_extra_connection_after: float = 5.0
     # A service's failure becomes a fault once it has lasted this long.
@@ -28,13 +28,13 @@ class Tuning:
     max_survey_gap: float = 0.7
     reconcile_every: float = 5.0
     declare_schedules_every: float = 3.0
-    # While a database that a schedule names cannot say whether it is the relay's own.
+    # How often to ask again whether a schedule's database is this relay's, after a failure.
     ask_named_database_every: float = 30.0
     retention_every: float = 2.0
     fork_check_timeout: float = 3.0
     # For each lifespan's code after its `yield`.
     lifespan_exit_timeout: float = 5.0
-    # How long a server goes on believing a token without asking the database.
+    # How long a server caches a token's access.
     token_memory: float = 1.0
     # How long `migrate` keeps trying for its locks.
     migrate_timeout: float = 600.0

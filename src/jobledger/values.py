@@ -107,8 +107,11 @@ class Codec:
         self.has_defaults = "'type': 'default'" in schema
 
     def encode(self, value: Any, exact: bool = False, ordered: bool = False) -> str:
-        """With `exact`, refuse a value of another type, or one that would not come back equal.
-        With `ordered`, sort the sets that the annotation does not tell of."""
+        """The value as JSON text.
+
+        With `exact`, refuse a value of another type, or one that would not be decoded as equal.
+        With `ordered`, also sort sets that the annotation does not mention.
+        """
         try:
             if not (exact and self._plain) and type(value) not in _SCALARS:
                 value = self._bound_iterators(value, self.limits.depth)
@@ -148,7 +151,7 @@ class Codec:
             raise kind(f"{self.what} cannot be read: {explain(error)}") from None
 
     def _bound_iterators(self, value: Any, depth: int) -> Any:
-        """The value with each iterator in it made to stop at the size limit: it may be endless."""
+        """Reads each iterator in the value, and raises at the size limit: one may be endless."""
         kind = type(value)
         if kind in (dict, list, tuple):
             items = value.values() if kind is dict else value
@@ -175,7 +178,7 @@ class Codec:
         return iter(read)
 
     def _check_finite(self, value: Any) -> None:
-        # A user's model has its own settings, under which NaN becomes null without a word.
+        # A user's model has its own settings, which silently turn NaN into null.
         plain = self._serializer.to_python(value, warnings=False)
         encoded = to_json(plain, inf_nan_mode="constants", bytes_mode="hex", fallback=repr)
         try:
@@ -239,7 +242,10 @@ def _holds_set(value: Any) -> bool:
 
 
 def _sort_sets(data: Any, shape: Any) -> Any:
-    """A set's order differs between processes, and a replay must look like its original."""
+    """Sorts the arrays of `data` that are sets in `shape`.
+
+    A set's order differs between processes, and a repeated submit must give the same JSON.
+    """
     shape = _fields(shape)
     if isinstance(data, list) and isinstance(shape, set | frozenset):
         return sorted(
@@ -255,7 +261,7 @@ def _sort_sets(data: Any, shape: Any) -> Any:
 def arguments_codec(
     what: str, types: dict[str, Any], required: set[str], closed: bool, limits: Limits
 ) -> Codec:
-    """For an object with these fields and, unless it is `closed`, any others."""
+    """A codec for an object with these fields. Unless `closed`, it accepts other fields too."""
     fields = {name: kind if name in required else NotRequired[kind] for name, kind in types.items()}
     shape = cast(Any, TypedDict)("Arguments", fields)
     shape.__pydantic_config__ = _CONFIG | ConfigDict(extra="forbid" if closed else "allow")
@@ -263,7 +269,7 @@ def arguments_codec(
 
 
 def result_codec(function: Callable[..., Any], limits: Limits) -> Codec:
-    """For what a step's function returns."""
+    """The codec for what a step's function returns."""
     try:
         # Resolving annotations takes longer than the rest of a step.
         written = function.__module__, function.__annotations__.get("return", Any), limits

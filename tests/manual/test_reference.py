@@ -23,7 +23,7 @@ SQL = DOCS / "reference/sql.md"
 LIMITS = DOCS / "reference/limits.md"
 
 CLASSES = {
-    "Ledger": [jobledger.Ledger, jobledger.Backoff],
+    "Ledger": [*jobledger.Ledger.__mro__[:-1], jobledger.Backoff],
     "Task and TaskRef": [jobledger.Task, jobledger.BulkTask, jobledger.TaskRef],
     "Job": [jobledger.Job, jobledger.Snapshot, jobledger.Chunk, jobledger.Progress],
     "Run": [*jobledger.Run.__mro__[:-1], jobledger.RunJob, jobledger.ScheduledWake],

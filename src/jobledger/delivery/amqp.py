@@ -68,9 +68,13 @@ class _LazyChannel:
 
 
 class Amqp(ClientDestination[_LazyChannel]):
-    """Publishes each message to `exchange`, routed by its topic unless `routing_key` is given.
+    """Publishes each message to an AMQP exchange, such as RabbitMQ's. Needs `jobledger[amqp]`.
 
-    The broker's confirm is the acknowledgement. A message that reaches no queue has failed.
+        ledger.subscribe("bus", "order.*", Amqp("amqps://broker.example", "events"))
+
+    The routing key is the message's topic, unless you give `routing_key`. You declare the exchange
+    and its queues. A message is delivered once the broker confirms it; one that reaches no queue is
+    a failed attempt. The other options are those of `Destination`.
     """
 
     def __init__(
@@ -131,8 +135,8 @@ class Amqp(ClientDestination[_LazyChannel]):
                 wait=False,  # for the socket to drain; the confirm is still awaited
             )
             try:
-                # As the channel's task it fails with the channel. In aiormq 6, a publish that
-                # waits its turn to write would otherwise wait on a closed connection.
+                # Run it as a task of the channel, so that it fails when the channel closes. In
+                # aiormq 6, a publish that is queued to write would otherwise wait for ever.
                 await channel.create_task(publishing)
             except aiormq.exceptions.PublishError:
                 raise DeliveryError(

@@ -19,10 +19,17 @@ ACKNOWLEDGING_DRIVERS = ("py-amqp", "redis")
 
 
 class Celery(ClientDestination[Producers]):
-    """Calls the Celery task named `task` with each payload. The task ID is the message ID.
+    """Sends each message to a Celery task, through RabbitMQ or Redis. Needs `jobledger[celery]`.
 
-    `app` is a broker URL, or a Celery app, which then routes the task as `delay()` would. The
-    broker's answer is the acknowledgement; running the task is then up to Celery.
+        ledger.subscribe("mail", "order.paid", Celery(app, "shop.send_receipt"))
+
+    - `app`: a broker URL, or your Celery app, which routes the task as `delay()` would.
+    - `task`: the Celery task's name. It gets the payload, and its ID is the message's ID.
+    - `queue`: the Celery queue, in place of the app's route.
+    - `as_kwargs`: pass the payload's fields as keyword arguments.
+    - `connections`: the most connections to the broker, each with a thread.
+
+    A message is delivered once the broker has it. The other options are those of `Destination`.
     """
 
     def __init__(
@@ -92,7 +99,8 @@ class Celery(ClientDestination[Producers]):
             # To declare a queue that exists, one must know its type and arguments.
             queue = self._route.get("queue", self._app.conf.task_default_queue)
             return partial(by_name, declare=[]) if link.finds_queue(queue) else by_name
-        # A task has a queue, a priority and more of its own. Only a worker imports all tasks.
+        # Use the task object, which has its own queue and priority. A process that is not a Celery
+        # worker may not have imported it yet.
         with self._importing:
             if not self._has_imported and self._task not in self._app.tasks:
                 self._app.loader.import_default_modules()

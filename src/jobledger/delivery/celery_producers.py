@@ -14,7 +14,7 @@ from jobledger.db.own_threads import in_own_thread
 
 log = logging.getLogger("jobledger.delivery")
 
-# How often a wait for the end of an alarm looks up, in seconds.
+# How often to check whether a RabbitMQ alarm has ended, in seconds.
 POLL = 0.1
 MAX_KEPT_PUBLISHES = 1000
 
@@ -46,9 +46,12 @@ class Link:
 
 
 class Producers:
-    """In an alarm, RabbitMQ stops reading from each connection that publishes, and takes what was
-    written there afterwards. So such a connection is kept, with its message, and nothing more is
-    published meanwhile."""
+    """A pool of connections, each used by one thread at a time.
+
+    When RabbitMQ is short of memory or disk (an alarm), it stops reading from connections that
+    publish, and accepts their messages once the alarm ends. To publish again would make copies. So
+    a blocked connection is kept open, and nothing more is published until the alarm is over.
+    """
 
     def __init__(self, new_connection: Callable[[], Any], size: int, timeout: float) -> None:
         self._new_connection, self._timeout = new_connection, timeout
@@ -113,7 +116,7 @@ class Producers:
         return link
 
     def _outlast_alarm(self, link: Link, is_unconfirmed: bool) -> bool:
-        """Returns whether a message that was unconfirmed has its confirm now."""
+        """Waits for any alarm to end. Returns whether an unconfirmed message is now confirmed."""
         if link.amqp is None or not link.amqp.connected:
             return False
         confirms: list[object] = []

@@ -29,7 +29,7 @@ class ClientDestination(Destination, Generic[Client]):
         super().__init__(**options)
         self._address = address
         self._secrets = sorted(filter(None, secrets), key=len, reverse=True)
-        # Both by the caller's loop.
+        # Both are keyed by the event loop that calls `send`.
         self._clients: dict[asyncio.AbstractEventLoop, Client] = {}
         self._own_loops: dict[asyncio.AbstractEventLoop, OwnLoop] = {}
 
@@ -55,7 +55,8 @@ class ClientDestination(Destination, Generic[Client]):
         """Whether its client would need that loop's executor, which handlers can fill."""
         import uvloop
 
-        # asyncio looks names up there. A relay's own loop is a uvloop, which does not.
+        # asyncio resolves host names in its executor. A relay's own loop is a uvloop, which does
+        # not.
         return not isinstance(loop, uvloop.Loop)
 
     async def send(self, message: Message) -> None:

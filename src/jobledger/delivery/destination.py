@@ -11,16 +11,20 @@ from jobledger.options import check_backoff
 
 
 class Message(NamedTuple):
-    """A published message. `id` is the same on every redelivery; `json` is the payload's text."""
+    """A published message, as a destination or a subscribed task receives it."""
 
     id: str
+    """Unique to the message, and the same on every redelivery. Use it to drop repeats."""
     topic: str
     key: str | None
     timestamp: datetime
+    """When it was published, in UTC."""
     json: str
+    """The payload as JSON text."""
 
     @property
     def payload(self) -> Any:
+        """The payload, decoded to plain JSON values."""
         return json.loads(self.json)
 
 
@@ -33,9 +37,18 @@ class DeliveryOptions(TypedDict, total=False):
 
 
 class Destination(ABC):
-    """Somewhere that messages are delivered. Subclass it and write `send`."""
+    """Somewhere that a subscription delivers messages. Subclass it and write `send`.
 
-    # A try every few minutes for about a day: an exhausted delivery needs an operator.
+        class SearchIndex(Destination):
+            async def send(self, message: Message) -> None:
+                await index.put(message.id, message.payload)
+
+    Every destination takes three keywords, which a subclass can also set as class attributes:
+    `max_attempts` (300), `backoff` (from 1 s, doubling up to 5 min) and the `timeout` of one
+    attempt (30 s).
+    """
+
+    # About a day of tries, since a delivery that runs out of attempts needs an operator.
     max_attempts: int = 300
     backoff: Backoff = Backoff(first=1, factor=2, longest=300)
     timeout: float = 30.0
@@ -56,10 +69,12 @@ class Destination(ABC):
 
     @abstractmethod
     async def send(self, message: Message) -> None:
-        """Return once the other side has acknowledged the message; raise otherwise.
+        """Deliver the message, and return once the other side has acknowledged it.
 
-        Called concurrently, but never twice at once for one key, and cancelled at `timeout`.
+        Any exception is a failed attempt; raise DeliveryError to say when to try again. Calls run
+        concurrently on the relay's event loop, but one at a time for each key. A call is cancelled
+        after `timeout`.
         """
 
     async def close(self) -> None:  # noqa: B027
-        """Release connections. A later `send` may come on another event loop."""
+        """Release connections when the relay stops. A later `send` may be on another event loop."""

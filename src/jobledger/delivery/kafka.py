@@ -25,7 +25,7 @@ _SERVER = re.compile(r"(\[[\da-fA-F:.]+\]|[\w.-]+)(:(?P<port>\d{1,5}))?", re.A)
 _SECRET = re.compile(r"password|secret|passphrase|key\.pem|jaas|oauthbearer\.config")
 _DEFAULTS = {
     "client.id": "jobledger",
-    # The Java client's, so that a key has one partition whoever writes it.
+    # The Java client's partitioner, so that a key gets the same partition from either client.
     "partitioner": "murmur2_random",
     # Above any payload, so that the topic's own limit decides.
     "message.max.bytes": 65 * 1024 * 1024,
@@ -52,7 +52,7 @@ class _Producer:
     """A producer and the thread that serves its reports. A fatal error ends both."""
 
     def __init__(self, config: dict[str, Any]) -> None:
-        # The client's last word on its connections, which a record's own error lacks.
+        # The client's latest connection error. A record's own error does not include it.
         self.trouble = ""
         self.is_over = False
         self._made = Future[Any]()
@@ -117,10 +117,16 @@ class _Client:
 
 
 class Kafka(ClientDestination[_Client]):
-    """Writes each message to `topic`, or else to the Kafka topic that is named like its own.
+    """Writes each message to a Kafka topic. Needs `jobledger[kafka]`.
 
-    `servers` is `host:port`, or several. `config` has librdkafka's other settings, such as those
-    for TLS and SASL. The acknowledgement is that of all replicas in sync.
+        ledger.subscribe("log", "order.*", Kafka("kafka.example:9092", "orders"))
+
+    - `servers`: "host:port", or several in a list or joined by commas.
+    - `topic`: the Kafka topic. By default, the one with the name of the message's topic.
+    - `config`: librdkafka's other settings, such as those for TLS and SASL.
+
+    A message is delivered once all in-sync replicas have it. The other options are those of
+    `Destination`.
     """
 
     def __init__(
@@ -140,7 +146,8 @@ class Kafka(ClientDestination[_Client]):
                 f"a Kafka topic is 1 to 249 ASCII letters, digits, ., _ or -, not {topic!r}"
             )
         self._topic = topic
-        # The client gives up first: its error says why, and the next attempt finds no copy waiting.
+        # Time out in the client before the attempt does. Its error then gives the cause, and no
+        # copy of the record stays queued for the next attempt.
         patience = min(max(int(self.timeout * 800), 10), MAX_COUNT)
         own = {
             "enable.idempotence": True,
@@ -153,7 +160,7 @@ class Kafka(ClientDestination[_Client]):
         self._config["bootstrap.servers"] = servers
 
     def _try_config(self) -> None:
-        """With no servers and no credentials, which only a relay may have."""
+        """Checks the config without connecting. Credentials are left out: only relays need them."""
         from confluent_kafka import Producer
 
         for_relays = ("ssl.", "sasl.", "security.", "oauth_cb")

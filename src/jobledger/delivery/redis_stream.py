@@ -52,7 +52,7 @@ class _Pipeliner:
             try:
                 replies = await pipeline.execute(raise_on_error=False)
                 if any(isinstance(reply, ReadOnlyError) for reply in replies):
-                    # It has been demoted. A new connection reaches whichever node has its name now.
+                    # The server has become a replica. A new connection reaches the new primary.
                     await self.redis.connection_pool.disconnect()
             except Exception as error:
                 replies = [error] * len(futures)
@@ -71,9 +71,13 @@ class _Pipeliner:
 
 
 class RedisStream(ClientDestination[_Pipeliner]):
-    """Appends each message to `stream`. The reply to XADD is the acknowledgement.
+    """Appends each message to the Redis stream named `stream`. Needs `jobledger[redis]`.
 
-    With `maxlen`, Redis trims the stream to about that many entries, read or not.
+        ledger.subscribe("feed", "order.*", RedisStream("redis://cache.example/0", "orders"))
+
+    An entry has the fields `id`, `topic`, `key` (if any), `timestamp` and `data`. With `maxlen`,
+    Redis trims the stream to about that many entries, read or not. The other options are those of
+    `Destination`.
     """
 
     def __init__(

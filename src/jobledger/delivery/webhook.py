@@ -31,10 +31,17 @@ MIN_SECRET_BYTES = 24
 
 
 class Webhook(ClientDestination["ClientSession"]):
-    """POSTs each message to `url`. Any 2xx status is the acknowledgement.
+    """POSTs each message to `url`, signed as a Standard Webhook. Needs `jobledger[webhook]`.
 
-    `secret` is `whsec_` and base64. While one is being replaced, give a list: each one signs.
-    `proxy` is the URL of an HTTP proxy.
+        ledger.subscribe("partner", "order.*", Webhook(url, secret=secret))
+
+    - `secret`: make one with `echo whsec_$(openssl rand -base64 32)`. To replace it, pass `[new,
+      old]` until the receiver has switched.
+    - `proxy`: the URL of an HTTP proxy.
+
+    A message is delivered on any 2xx status. A 429 slows the whole subscription down, and a 410
+    pauses it. The other options are those of `Destination`, but the default is 16 attempts over
+    about three days.
     """
 
     max_attempts = 16

@@ -29,9 +29,9 @@ from jobledger.service import Service
 from jobledger.tuning import tuning
 
 MAX_PER_CLAIM = 1000
-# A claim from many groups takes longer than its jobs do, if those are short.
+# How fast claims from groups may grow. Such a claim takes longer than its jobs, if they are short.
 GROUP_GROWTH = 3
-# After this many seconds, a pool's pace says nothing of the jobs that it ran before.
+# Once a pool has run only one task for this many seconds, its measured pace is that task's.
 PACE_MEMORY = 0.25
 # Polls come this soon after any activity, and then further apart.
 FIRST_POLL = 0.002
@@ -40,7 +40,10 @@ SURVEY_SHARE = 0.05
 
 
 class Claimer:
-    """`on_due_work` is told what each survey found, and returns the part that this relay does."""
+    """After each survey of the outbox, it calls `on_due_work` with the background work that is due.
+
+    That returns the part of the work that this relay does.
+    """
 
     def __init__(
         self,
@@ -53,7 +56,7 @@ class Claimer:
     ) -> None:
         self.service = Service("claimer")
         self.claiming = True
-        # The incarnation and the sequences of a claim that has had no reply.
+        # The incarnation and the run numbers of a claim statement that has had no reply.
         self.unanswered: tuple[str, range] | None = None
         self._lease, self._run, self._dispatcher = lease, connections.run, dispatcher
         self._tasks, self._on_due_work = tasks, on_due_work
@@ -64,7 +67,8 @@ class Claimer:
         self._due_work: Mapping[str, str] = {}
         self._survey_lanes: list[LaneHead] = []
         self._sequence = 1
-        # The task of the last job claimed, and since when no other has had one.
+        # The task of the last claimed job, and the time since which only that task has been
+        # claimed.
         self._only_task = "", 0.0
         self._active_at = monotonic()
         self._survey_due = self._survey_allowed = self._checked_at = 0.0
@@ -77,25 +81,27 @@ class Claimer:
         return self.unanswered[1].start if self.unanswered else self._sequence
 
     def serve(self, tasks: list[TaskSpec]) -> None:
-        """Claim for these too. They have been added to the mapping that it was given."""
+        """Also claim jobs of these tasks. The caller has already added them to `tasks`."""
         self._rules |= {spec.name: spec.rules for spec in tasks}
         self.look_now(try_recent=False)
 
     def look_now(self, try_recent: bool = True) -> None:
-        """Something has changed in the database."""
+        """Survey the outbox at once, because something has changed in the database."""
         self._active_at, self._survey_due = monotonic(), 0.0
         self._try_recent |= try_recent and not self._lanes.open
         self.service.trigger()
 
     def offer(self, lanes: Iterable[LaneHead], limit_lifted: bool = False) -> None:
-        """This relay has made jobs ready, or room for more."""
+        """Try these lanes: this relay has made jobs ready in them, or freed a limit's slot."""
         self._offers += lanes
         self._try_recent |= limit_lifted
         self.service.trigger()
 
     async def finds_nothing(self) -> bool:
-        """Whether a new survey finds nothing for this relay to do, and it has held no run since it
-        was last asked: the end of one may have made work that the asker has not seen."""
+        """Whether a new survey finds no work, and the relay has had no run since the last call.
+
+        A run that ended in between may have made work that the caller has not seen.
+        """
         asked = monotonic()
         self.look_now(try_recent=False)
         while self._surveyed_at < asked:
@@ -132,7 +138,7 @@ class Claimer:
         ):
             were_open = len(self._lanes.open)
             await self._claim(plan)
-            # Once a lane has closed, those behind it get their turn before a survey reopens it.
+            # If a lane ran empty, claim from the next ones before a survey can reopen it.
             if len(self._lanes.open) == were_open:
                 return 0
         return max(0.0, self._survey_due - monotonic())
@@ -169,17 +175,17 @@ class Claimer:
             if execution and execution.stop is not StopCause.TIMEOUT:
                 execution.ask_to_stop(StopCause.CANCEL)
         unassigned = await self._run(assign_queues(survey, self._tasks))
-        # The same first jobs as last time are locked, and can wait for the next poll.
+        # If the same jobs are still without a queue, they are locked. Leave them to the next poll.
         if unassigned and unassigned != self._unassigned:
             self._survey_due = 0.0
         self._unassigned = unassigned
         self._surveyed_at, self._found_nothing = began, not (lanes or self._due_work or unassigned)
 
     def oldest_items(self) -> dict[str, str]:
-        """What the last survey found first in each stage that this relay could move on."""
+        """For the stall detector: the oldest item of each kind that this relay should move on."""
         oldest = dict(self._due_work)
         for task, queue, needs, _, job_id in self._survey_lanes:
-            # A job may rightly wait for a limit, a free worker, or a relay that is not leaving.
+            # It is no stall if the job waits for a limit or a worker, or the relay is stopping.
             pool, is_limited = self._pool_for(task, needs), self._tasks[task].rules.limited
             if (
                 self.claiming
@@ -192,7 +198,7 @@ class Claimer:
         return oldest
 
     def has_ready_jobs(self, pool: Pool) -> bool:
-        """By the last survey."""
+        """Whether the last survey found jobs that are ready for this pool."""
         return any(self._pool_for(task, needs) is pool for task, _, needs, *_ in self._survey_lanes)
 
     def _pool_for(self, task: str, needs: int) -> Pool:
@@ -207,14 +213,15 @@ class Claimer:
                 lanes_of[pool].append(lane)
         plan: list[tuple[Lane, Pool]] = []
         for pool, lanes in lanes_of.items():
-            # A job that a crash would hold needs a free slot, so nothing may queue for the slots.
+            # A crash would hold an `on_crash="hold"` job even if it had not started. So claim no
+            # more jobs than there are free slots.
             holds = any(lane.rules.policy.hold_on_crash for lane in lanes)
             growth = self._prepare_groups(lanes)
             ahead, free_slots = 0 if holds else pool.prefetch(growth), pool.slots - pool.unfinished
             # Wait for room for a batch that is worth a statement.
             if free_slots + ahead > ahead // 2:
                 room = min(free_slots + ahead, MAX_PER_CLAIM)
-                # Behind short jobs, the front of the queue is as good as a free slot.
+                # If jobs are short, the front of the pool's queue counts as a free slot.
                 at_once = max(free_slots, min(ahead, pool.slots) // 2)
                 if any(lane.needs_peek for lane in lanes):
                     chosen = await self._run(self._lanes.peek_and_share(lanes, room, at_once))
@@ -230,7 +237,7 @@ class Claimer:
         return _one_lane_for_each_limit(plan) if len(lanes_of) > 1 else plan
 
     def _prepare_groups(self, lanes: list[Lane]) -> int:
-        """Returns the growth of the pool's claims."""
+        """Marks the lanes whose pace is known, and returns the `growth` for `Pool.prefetch`."""
         with_groups = [lane for lane in lanes if lane.has_groups]
         for lane in with_groups:
             task, since = self._only_task
@@ -284,7 +291,10 @@ class Claimer:
 
 
 def _one_lane_for_each_limit(plan: list[tuple[Lane, Pool]]) -> list[tuple[Lane, Pool]]:
-    """A claim reads a task's limit once for each lane, and suspects have a lane in another pool."""
+    """Keeps one lane of each limited task, since each lane would be granted the whole limit.
+
+    A task has two lanes when some of its jobs are suspects, which run in another pool.
+    """
     oldest: dict[str, Lane] = {}
     for lane in sorted((lane for lane, _ in plan), key=attrgetter("cursor")):
         if lane.reads_limits:

@@ -69,7 +69,7 @@ class RelayConnections:
             self._idle.pop()[0].close()
 
     def _take_idle(self) -> AsyncLedgerConnection:
-        """Under load each service keeps to one, whose backend has compiled its functions."""
+        """Under load a service reuses its last connection, which has compiled its SQL functions."""
         own = self._last_used.get(asyncio.current_task()) if self._is_busy() else None
         entry = next((each for each in self._idle if each[0] is own), self._idle[-1])
         self._idle.remove(entry)

@@ -28,7 +28,7 @@ COROUTINES, THREADS, CORES = 256, 32, max(os.cpu_count() or 1, 2)
 MAX_CHILDREN = 8 * CORES
 # Claiming waits while more runs than this have ended but are not yet written.
 MAX_UNSETTLED = 4000
-# Of the arguments that are held at once.
+# The most bytes of arguments that the relay keeps in memory.
 MAX_BYTES = 32 * 1024 * 1024
 # How long a job waits, in seconds, when its earlier run has not ended yet.
 OVERLAP_WAIT = 1.0
@@ -65,8 +65,9 @@ class Dispatcher:
         if spec.rules.isolated:
             return self._process_pool("child processes", self._concurrency or CORES)
         if needs and needs & Needs.ISOLATION:
-            # Most are innocent, and were running many at a time. But to start as many children at
-            # once could starve this relay of its lease, and so make more suspects.
+            # These jobs were running when a relay died. Most did not cause that, so run many at
+            # once. But start the children gradually: the load could make this relay miss its lease,
+            # and so make more suspects.
             most = self._concurrency or MAX_CHILDREN
             return self._process_pool("suspect processes", most, starts_at_once=CORES // 2)
         name = spec.name if spec.has_own_pool else f"async {spec.is_async}"
@@ -100,7 +101,7 @@ class Dispatcher:
         return any(isinstance(pool, ProcessPool) and pool.children for pool in self._pools.values())
 
     def room_in_bytes(self) -> int:
-        """For the arguments of the next claim."""
+        """How many bytes of arguments the next claim may fetch."""
         if len(self.executions) - self.unfinished - self._gatherer.uncounted_jobs > MAX_UNSETTLED:
             return 0
         return min(MAX_CLAIM_BYTES, MAX_BYTES - self._bytes)
@@ -175,9 +176,13 @@ class Dispatcher:
         return is_ours and not self.is_leaving
 
     def _refuse_overlap(self, execution: Execution, claim: Claim) -> bool:
-        """A database that has lost a claim gives out its job or key again, though it runs."""
+        """Hands the claim back if its job or key is still running here, and returns whether so.
+
+        That happens when a failover has lost the earlier claim.
+        """
         same_job, same_key = self._latest.get(claim.job_id), self._latest.get(claim.key or "")
-        # A replaced incarnation's run does not count: replacing it is how an operator gets past it.
+        # Ignore the runs of a replaced incarnation: an operator replaces one to get past a stuck
+        # run.
         earlier = [
             each
             for each in (same_job, same_key)

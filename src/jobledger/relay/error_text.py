@@ -13,7 +13,7 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def describe_error(error: BaseException) -> str:
-    """What went wrong, then a blank line, then where."""
+    """The error's summary, a blank line, and its traceback."""
     try:
         summary = _summary(error)
         if isinstance(error, Fail | DeliveryError | Retry) and error.__cause__ is None:
@@ -28,18 +28,18 @@ def describe_error(error: BaseException) -> str:
 
 
 def _summary(error: BaseException) -> str:
-    """A group's own message says nothing of the cause, so its members speak for it."""
+    """For an exception group, summarises its members: its own message names no cause."""
     lines = ("".join(traceback.format_exception_only(each)) for each in members_of(error)[:5])
     return "".join(line.removeprefix("jobledger.errors.") for line in lines).strip()
 
 
 def printable(text: str) -> str:
-    """Bounded, and safe for Postgres and for a terminal."""
+    """Cuts the text to length, and escapes what Postgres or a terminal cannot take."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text[:MAX_ERROR_LENGTH])
 
 
 def drop_tracebacks(error: BaseException) -> None:
-    """A traceback holds its frames' locals, often in a cycle that only a rare collection frees."""
+    """Frees the frames' locals now. They are often in a cycle, which is only rarely collected."""
     waiting: list[BaseException | None] = [error]
     seen = set()
     while waiting:

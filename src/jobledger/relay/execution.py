@@ -33,11 +33,11 @@ MIN_CANCEL_GAP = 1.0
 
 
 class Scope:
-    """An execution, or a part of one that commits by itself. It opens at most one transaction."""
+    """An execution or one of its steps. Each commits by itself, in at most one transaction."""
 
     # The scopes that it is inside.
     outer: tuple["Scope", ...] = ()
-    # For a step; and what its chunks say of it, once it has emitted one.
+    # For a step: its name, and the label of its chunks once it has emitted one.
     name: str | None = None
     origin: str | None = None
     opened: "SessionTransaction | None" = None
@@ -57,7 +57,7 @@ inner_scope: ContextVar[Scope | None] = ContextVar("jobledger_scope", default=No
 
 
 class Execution(Scope):
-    """One call serves the runs of all of its claims."""
+    """One call of a handler, for one claimed job or, in a bulk task, for several."""
 
     # Most executions never set these, so they are not set in `__init__`.
     started = False
@@ -78,27 +78,28 @@ class Execution(Scope):
     _shields = 0
     # Its `Run`, once someone has asked for that.
     handle: Any = None
-    # Is told once the ends are fixed, if some middleware has yet to finish.
+    # Called once the outcome is fixed, if some middleware has yet to finish.
     on_ended: Callable[["Execution"], None] | None = None
     # When it was last in a wait that keeps its worker; infinite while it is.
     blocked_until = 0.0
     on_blocked: Callable[["Execution"], None] | None = None
     span: RunSpan | None = None
-    # While its middleware can use the blocking session of an async handler.
+    # True while middleware runs in a greenlet, where `run.db` works for an async handler too.
     is_bridged = False
-    # Says where the handler is, if it has a timeout; and what that said when the time ran out.
+    # For a task with a timeout: a function that gives the handler's stack, and its answer at the
+    # timeout.
     locate: Callable[[], str] | None = None
     location = ""
-    # Whether it has written its ends itself, and the lanes that this opened.
+    # Whether its own transaction has settled its jobs, and the lanes where that made jobs ready.
     committed = False
     lanes: Sequence[LaneHead] = ()
     # The rest is for calls that can serve several jobs.
     is_bulk = False
-    # It failed, and any of its jobs may be the cause. Its ends blame none of them.
+    # The call failed, and any of its jobs may be the cause. None of them loses an attempt yet.
     must_split = False
-    # How many splits have led to it.
+    # How many times its jobs have been split into smaller calls.
     splits = 0
-    # Until then it is not handed back merely because it waits for a worker.
+    # Until this time it may wait for a worker without being handed back to the outbox.
     kept_until = 0.0
     # The jobs that failed while the call did not, each as an execution of its own with its error.
     failed_alone: Sequence[tuple["Execution", BaseException]] = ()
@@ -128,11 +129,11 @@ class Execution(Scope):
         raise NotImplementedError
 
     def served_claims(self) -> Sequence[Claim]:
-        """Those whose arguments the handler is given."""
+        """The claims whose arguments the handler is given."""
         return self.claims
 
     def only_claim(self, member: str) -> Claim:
-        """For a member of `Run` that is about one job."""
+        """The claim behind a member of `Run` that is about one job. A bulk call raises instead."""
         return self.claims[0]
 
     def run_ref(self, claim: Claim) -> RunRef:
@@ -147,7 +148,7 @@ class Execution(Scope):
 
     @property
     def is_exclusive(self) -> bool:
-        """Whether a key or a limit forbids it to overlap a successor."""
+        """Whether it has a key or a limit, so that no other run may replace it until it ends."""
         return self.is_limited or self.has_key
 
     @property
@@ -225,14 +226,14 @@ class Execution(Scope):
         return Record(function, is_repeatable, incarnation, claim.job_id, claim.sequence, values)
 
     def record(self, record: Record) -> Any:
-        """Write it behind the fence, and return its answer once it is durable."""
+        """Write the record if the run still owns its job. Returns its answer once committed."""
         return self._checked(self.context.recorder.write(record, self.sees_stop))
 
     async def arecord(self, record: Record) -> Any:
         return self._checked(await self.context.recorder.awrite(record, self.sees_stop))
 
     def fence(self, record: Record) -> Operation[None]:
-        """Write it as the last statement of a transaction."""
+        """Write the record as a transaction's last statement. Raises if the run lost its job."""
         self._checked((yield from write_records([record], wait_for_locks=True))[0])
 
     def _checked(self, answer: Any) -> Any:
@@ -270,7 +271,7 @@ class Execution(Scope):
         return Shield(self)
 
     def transaction(self, is_async: bool) -> "SessionTransaction":
-        """That of the innermost scope."""
+        """The transaction of the current step, or else of the run. It is opened at first use."""
         scope = inner_scope.get() or self
         if scope.closed or self.context.is_forked:
             raise self.over_error()

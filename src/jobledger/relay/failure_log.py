@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("jobledger.run")
 log.addFilter(JobFilter())
 
-# Of one cause, in each period.
+# How many failures with one cause are logged in each period. The rest are only counted.
 LOGGED_IN_FULL = 20
 
 
@@ -50,12 +50,12 @@ class FailureLog:
         in_no_run = contextvars.Context().run
         timer = threading.Timer(tuning.summarise_failures_every, in_no_run, [self.summarise])
         timer.daemon = True
-        with suppress(RuntimeError):  # No thread is to be had. The next failure asks again.
+        with suppress(RuntimeError):  # No thread can be started. The next failure tries.
             timer.start()
             self._timer = timer
 
     def summarise(self) -> None:
-        """End the present period."""
+        """Log how many failures went unlogged, and end the present period."""
         with self._lock:
             if self._timer:
                 self._timer.cancel()

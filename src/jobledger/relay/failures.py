@@ -38,7 +38,7 @@ def record_failure(
     lost_connection: bool = False,
     by_handler: bool = False,
 ) -> BaseException:
-    """Returns what ended the run: this error or, if it came of a timeout, a TimeoutError."""
+    """Set the run's outcome and log it. Returns the error, or a TimeoutError if it timed out."""
     error = judge_failure(execution, error, lost_connection, by_handler)
     report_failure(execution, error)
     return error
@@ -64,7 +64,8 @@ def judge_failure(
     elif outcome in ERROR_OUTCOMES:
         text = describe_error(error)
     end = Change(Ended(outcome, own_wait=own_wait), error=text, min_wait=min_wait)
-    # To reopen a wait that later steps have followed would take the job down another branch.
+    # Mark the wait for a retry to reopen, but only if no step followed it. Otherwise the retry
+    # could take another branch than those steps did.
     if (step := execution.latest_step) and step in map(wait_of, members_of(error)):
         end = end._replace(failed_wait=json.dumps(step))
     _set_ends(execution, end)
@@ -119,7 +120,7 @@ def report_lost(job: FailedJob) -> None:
 
 
 def report_overdue(execution: Execution) -> None:
-    """A thread cannot be interrupted and may never return, so this may be its only record."""
+    """Log a thread that is past its timeout. It may never return, and so never log an error."""
     if execution.location and not execution.spec.is_async:
         context = contextvars.Context()
         context.run(running.set, execution)
@@ -151,7 +152,7 @@ def _report_split(execution: Execution, text: str, error: BaseException) -> None
 
 
 def _report(execution: Execution, ended: Ended, text: str, error: BaseException) -> None:
-    """A warning or, if the job fails with this run, an error."""
+    """Log a warning or, if the job fails with this run, an error."""
     running.set(execution)  # The parent of a child process is in no run.
     claim, context, outcome = execution.claims[0], execution.context, ended.outcome
     cause = f"{execution.spec.name}: {outcome}: {type(error).__name__}"

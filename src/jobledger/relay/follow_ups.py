@@ -1,5 +1,7 @@
-"""Submits from a run or a step that has no transaction. The jobs get their IDs at once, and are
-stored in the statement that writes its result."""
+"""Follow-ups: jobs that a run or a step submits while it has no transaction.
+
+They get their IDs at once, and are stored by the statement that writes the run's or step's result.
+"""
 
 import asyncio
 import threading
@@ -23,7 +25,7 @@ Accepted: TypeAlias = tuple[list[int], Receipt]
 
 
 class FollowUps:
-    """One submit. Its calls give None if the submit needs a transaction after all."""
+    """One submit. `accept` returns None if the submit turns out to need a transaction."""
 
     def __init__(
         self, execution: Execution, scope: Scope, requests: Sequence[Request[Any]], queues: set[str]
@@ -51,7 +53,7 @@ class FollowUps:
     async def aaccept(self) -> Accepted | None:
         if self._spare and (spare_id := self._spare.take()):
             return self._keep([spare_id])
-        # Submits that are gathered get their IDs, and so their order on a key, in turn.
+        # Concurrent submits reserve IDs one at a time, which keeps their order on a key.
         async with vars(self._scope).setdefault("submitting", asyncio.Lock()):
             with self._reserving() as (record, ids):
                 ids += (await self._execution.arecord(record) or "").split()
@@ -59,7 +61,7 @@ class FollowUps:
 
     @contextmanager
     def _reserving(self) -> Iterator[tuple[Record, list[str]]]:
-        """Gives the record, and a list for its answer. The spare IDs are then taken from that."""
+        """Yields a record that reserves IDs, and a list for them. Extra ones become spares."""
         more, ids = self._spare.wanted() if self._spare else 0, list[str]()
         values = str(len(self._texts) + more), to_json(self._queues).decode()
         try:
@@ -86,7 +88,7 @@ class FollowUps:
 def follow_ups_for(
     store: Store, requests: Sequence[Request[Any]], is_async: bool
 ) -> FollowUps | None:
-    """None unless a handler makes the submit, and nothing but a queue's bound could refuse it."""
+    """The submit as follow-ups, or None if it is outside a handler or needs a transaction."""
     execution = running.get()
     if (
         not isinstance(execution, Execution)
@@ -110,8 +112,10 @@ def follow_ups_for(
 
 @lru_cache(maxsize=256)
 def _queue_of(encoded_options: str) -> str | None:
-    """Empty if it is not known here. None for a request that must be stored at its submit: the
-    database may refuse it, or its delay counts from then."""
+    """The request's queue, or "" if it names none.
+
+    None if it must be stored at once: the database may refuse it, or its delay counts from now.
+    """
     options = from_json(encoded_options)
     may_be_refused = {"event_id", "depends_on"} & options.keys()
     if may_be_refused or options.get("on_busy") == "reject" or options.get("delay"):

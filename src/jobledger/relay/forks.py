@@ -1,7 +1,7 @@
-"""Gives a process that a handler forks, as `multiprocessing` does, none of the relay's roles.
+"""Detaches a process that a handler forks, as `multiprocessing` does, from the relay.
 
-Left alone, it would ignore SIGTERM and pass it on to its relay, keep a dead relay from being proven
-dead, and share the run's connection.
+Otherwise the fork would ignore SIGTERM and pass it to the relay, keep the relay's liveness lock
+after the relay's death, and share the run's connection.
 """
 
 import logging
@@ -22,7 +22,7 @@ STOP_SIGNALS: dict[signal.Signals, Any] = {
     signal.SIGINT: signal.default_int_handler,
 }
 
-# Held while a child's pipes are made: a fork that copied them would keep them from ever ending.
+# Keeps forks waiting while a child's pipes are made. A copy in a fork would keep them open.
 postponed = threading.RLock()
 
 # For each relay or child in this process: the signals whose handlers a fork must not have.
@@ -34,7 +34,7 @@ _inherited: list[object] = []
 
 @contextmanager
 def in_relay(owns_signals: bool) -> Iterator[None]:
-    """In an application's process, the forks that its main thread makes are left as they are."""
+    """Resets forks' signal handlers, for the block. Forks of a host's main thread keep theirs."""
 
     def rule() -> list[signal.Signals]:
         is_hosts = threading.current_thread() is threading.main_thread() and running.get() is None
@@ -49,7 +49,7 @@ def in_relay(owns_signals: bool) -> Iterator[None]:
 
 
 def in_child() -> None:
-    """Call it before any of the application's code. Handlers that this sets later are inherited."""
+    """Resets forks' SIGTERM handler, unless the application sets its own after this call."""
     ours = signal.getsignal(signal.SIGTERM)
     _rules.append(lambda: [signal.SIGTERM] if signal.getsignal(signal.SIGTERM) is ours else [])
 
@@ -61,7 +61,7 @@ def flush_streams() -> None:
 
 
 def end_fork(error: BaseException | None) -> NoReturn:
-    """A fork has come out of the handler that made it. It ends as a script would end there."""
+    """Exit a fork that has returned or raised out of its handler, as a script would exit."""
     code = error.code if isinstance(error, SystemExit) else int(error is not None)
     try:
         if not isinstance(code, int | None):

@@ -22,18 +22,18 @@ from jobledger.relay.workers.pool import Pool
 MAX_CALL_BYTES = 2 * MAX_CLAIM_BYTES
 # Past any of these, the oldest calls linger no longer. Other tasks need room for their arguments.
 MAX_LINGERING_CALLS, MAX_LINGERING_JOBS, MAX_LINGERING_BYTES = 256, 20_000, 4 * MAX_CLAIM_BYTES
-# How many calls a claim will make is not known beforehand. Those that find no worker are kept for
-# this many seconds: handed back at once, they would only be claimed again.
+# How many seconds a call may wait for a worker. A claim can make more calls than there are workers,
+# and jobs that were handed back at once would only be claimed again.
 KEPT_FOR = 10.0
 
 
 def call_size(spec: TaskSpec, needs: int) -> int:
-    """A job that may be what kills whole relays shares its call with no other."""
+    """The most jobs in one call. A job that is suspected of killing relays runs alone."""
     return 1 if spec.bulk is None or needs & Needs.SEPARATION else spec.bulk.size
 
 
 def sort_into_calls(claims: Iterable[Claim]) -> dict[Hashable, list[Claim]]:
-    """The jobs that may share a call. No two have one key, since a key has one run at a time."""
+    """Groups the jobs that may share a call: those with the same queue, context and group."""
     alike: dict[Hashable, list[Claim]] = {}
     for claim in claims:
         is_alone = claim.counts and runs_alone(FailureCounts(*claim.counts))
@@ -48,7 +48,8 @@ def parts_of(execution: Execution) -> list[Execution]:
         for claims in split(execution.claims, execution.splits)
     ]
     for part in parts:
-        # Through the outbox they would be gathered again, and the search would start over.
+        # Never hand a part back: its jobs would be gathered again, and the splitting would start
+        # over.
         part.splits, part.kept_until = execution.splits + 1, float("inf")
     return parts
 
@@ -64,7 +65,7 @@ class _Lingering:
 
 
 class Gatherer:
-    """`note` is told which execution has these claims from now on."""
+    """It calls `note` whenever claims become part of an execution."""
 
     def __init__(self, note: Callable[[Execution, Sequence[Claim]], None]) -> None:
         self._note, self._loop = note, asyncio.get_running_loop()
@@ -89,7 +90,7 @@ class Gatherer:
         size: int,
         urgent: bool,
     ) -> None:
-        """`urgent` jobs do not linger: their claim has counted as their start."""
+        """`urgent` jobs do not wait for others, since a limit has counted them as started."""
         linger = 0.0 if urgent else cast(Bulk, spec.bulk).linger
         for shared, alike in sort_into_calls(claims).items():
             name = spec, context, pool, shared
@@ -149,7 +150,7 @@ class Gatherer:
     def split_failed(
         self, finished: list[Execution], may_run: Callable[[Execution], bool]
     ) -> list[Execution]:
-        """Returns the others, whose ends are to be written."""
+        """Run each failed call again in parts. Returns the other executions, to be settled."""
         ended = []
         for execution in finished:
             if (pool := self.calls.pop(execution, None)) is not None:

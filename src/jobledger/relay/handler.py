@@ -100,7 +100,7 @@ async def aexecute(execution: Execution) -> BaseException | None:
 
 
 def _begin(execution: Execution) -> bool:
-    """Set the run's context up. Returns whether there may be something to enclose it in."""
+    """Set the run's context variables and span. Returns whether middleware or Sentry may apply."""
     running.set(execution)
     if execution.stop is not None:
         raise Stopped
@@ -158,7 +158,7 @@ def _end(
 
 
 def _record_result(execution: Execution, value: Any) -> None:
-    # A handler that never learnt of its relay's shutdown has done the whole job.
+    # Keep the result of a handler that never noticed a shutdown: it has done the whole job.
     if execution.stop is not None and (
         execution.stop is not StopCause.SHUTDOWN or execution.saw_stop
     ):
@@ -184,7 +184,7 @@ def _record_result(execution: Execution, value: Any) -> None:
 
 
 def _settle(execution: Execution) -> Operation[None]:
-    """The fence of a run that used `run.db`: its jobs' own settling, in the same transaction."""
+    """Settles the jobs in the run's own transaction. Raises if the run no longer owns them."""
     alike: dict[object, list[tuple[Claim, Change]]] = {}
     for claim, end in zip(execution.claims, execution.ends, strict=True):
         shared = end.given, claim.generation, claim.revision, claim.counts and tuple(claim.counts)

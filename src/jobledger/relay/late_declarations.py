@@ -13,7 +13,7 @@ log = logging.getLogger("jobledger.relay")
 
 
 class LateDeclarations:
-    """`tasks` is what the relay describes itself with, and is None for a server."""
+    """`tasks` is the relay's own mapping, which this extends. It is None for a server."""
 
     def __init__(
         self, lease: Lease, tasks: dict[str, TaskSpec] | None, work: Iterable[BackgroundWork]

@@ -27,7 +27,7 @@ class Lease:
     """`on_dead` is called from the lease's thread while dead incarnations have runs to recover."""
 
     context: RunContext
-    # For the runs of each incarnation. It is set before `begin`.
+    # The supervisor sets this before it calls `begin`.
     recorder: Recorder
 
     def __init__(
@@ -63,7 +63,7 @@ class Lease:
         return monotonic() < self._valid_until
 
     def begin(self) -> None:
-        """Blocks."""
+        """Register the incarnation and start renewing. It blocks."""
         try:
             self._connection.run(self._open())
         except BaseException:
@@ -76,7 +76,7 @@ class Lease:
         self._stopped.set()
 
     def end(self, has_runs: bool) -> None:
-        """Blocks. With runs that may still be working, the lease is left to run out."""
+        """Stop renewing; it blocks. If runs may still be working, the lease is left to run out."""
         self.stop_renewing()
         if self._thread.is_alive():
             self._thread.join()

@@ -62,7 +62,7 @@ def has_async_lifespan(registry: Registry) -> bool:
 
 
 class _Holder:
-    """Holds one lifespan open until `leave` is done. `ended` gives its error, if it had one."""
+    """Keeps one lifespan open until `leave` is done. `ended` gives its error, if it had one."""
 
     def __init__(self, lifespan: Lifespan, get_loop: Callable[[], asyncio.AbstractEventLoop]):
         self.lifespan = lifespan
@@ -111,12 +111,12 @@ class Lifespans:
     ) -> None:
         self.declared, self._get_loop = list(declared), get_loop
         self._holders: list[_Holder] = []
-        # Gives the error of the first to end before it was left, as when its task group fails.
+        # Gets an error when a lifespan ends too early, as when its task group fails.
         self.broken = Future[LedgerError]()
         self.broken.set_running_or_notify_cancel()
 
     async def enter(self) -> None:
-        """All of them, or none."""
+        """Enter them in order. If one fails, leave those that were entered."""
         try:
             for lifespan in self.declared:
                 await self._enter(lifespan)
@@ -148,7 +148,7 @@ class Lifespans:
             self.broken.set_result(_report(holder, "ended while it was still needed"))
 
     async def leave(self) -> list[LedgerError]:
-        """The last first. One that fails or hangs is logged, and the rest are still left."""
+        """Leave all of them, in reverse order. One that fails or hangs is logged."""
         errors = []
         while self._holders:
             holder, seconds = self._holders.pop(), tuning.lifespan_exit_timeout

@@ -1,4 +1,4 @@
-"""LivenessLock of a relay's death on this host: it holds a lock file for as long as it lives."""
+"""Each relay locks a file while it lives, so others on its host see its death at once."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ def _boot() -> str:
 
 
 class LivenessLock:
-    """With no private folder to keep locks in, nothing is proven and leases decide."""
+    """It does nothing if there is no private folder for the files. Then only leases show deaths."""
 
     def __init__(self) -> None:
         self._descriptor: int | None = None
@@ -50,14 +50,15 @@ class LivenessLock:
 
     def release(self) -> None:
         with self._changing:
-            # The file goes first: a missing file proves nothing, while a free one would.
+            # Delete the file first: a file that exists and is unlocked means that its relay has
+            # died.
             if self._held is not None and self._descriptor is not None:
                 self._held.unlink(missing_ok=True)
                 descriptor, self._held, self._descriptor = self._descriptor, None, None
                 os.close(descriptor)
 
     def _drop_in_fork(self) -> None:
-        """A fork that outlives its relay must not keep it from being proven dead."""
+        """Otherwise a fork that outlives its relay would make the relay look alive."""
         self._changing = threading.RLock()
         if self._descriptor is not None:
             with suppress(OSError):
@@ -66,7 +67,7 @@ class LivenessLock:
 
     @contextmanager
     def shared(self) -> Iterator[list[int]]:
-        """The lock, if any, for a child to hold: the relay is not proven dead while that lives."""
+        """Copies of the lock for a child process, so the relay looks alive until that ends too."""
         with self._changing:
             copies = [] if self._descriptor is None else [os.dup(self._descriptor)]
         try:

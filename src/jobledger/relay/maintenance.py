@@ -84,7 +84,7 @@ class Maintenance:
         return has_moved
 
     async def _run(self, operation: Operation[WriteResult | None]) -> bool:
-        """Whether it got anywhere."""
+        """Returns whether it changed anything."""
         async with self._connections.background:
             written = await self._connections.run(operation)
         if written and written.count:

@@ -33,7 +33,7 @@ def enter(execution: Execution, entered: Entered) -> None:
 
 
 async def enter_bridged(execution: Execution, entered: Entered) -> None:
-    """The same before an async handler, in a greenlet: there `run.db` waits on the event loop."""
+    """`enter` in a greenlet, so that `run.db` before an async handler does not block the loop."""
     from sqlalchemy.util import greenlet_spawn
 
     execution.is_bridged = True

@@ -24,7 +24,7 @@ class Monitor:
             claimer,
             settler,
         )
-        # The present incarnation's, after those of replaced ones that still have runs.
+        # The contexts of replaced incarnations that still have runs, and last the present one.
         self.contexts = [lease.context]
 
     async def check_runs(self) -> float | None:
@@ -39,7 +39,8 @@ class Monitor:
             contexts.append(context)
             dispatcher.stop_all(lambda each: each.context is not context)
         elif not self._lease.is_valid:
-            # Their successors would overlap them. A job that is held after a crash gets none.
+            # The lease may have expired, so another relay could start jobs on these runs' keys. A
+            # job that is held after a crash keeps its key, so its run can go on.
             dispatcher.stop_all(
                 lambda each: each.has_key and not each.spec.rules.policy.hold_on_crash
             )

@@ -25,7 +25,7 @@ class Recorder(Protocol):
 
 
 class DirectRecorder:
-    """One statement for each record, where no relay is at hand: in a test's drain, or a fork."""
+    """Writes each record with its own statement. For a test's drain, and for forks."""
 
     def __init__(self, database: Database) -> None:
         self._database = database

@@ -13,7 +13,8 @@ from jobledger.errors import DatabaseUnavailable, LedgerError, SchemaError
 MAX_ITEMS, MAX_RETRIED = 1000, 100
 # With more than this, the fault is not in single items, and the whole service fails.
 MAX_SET_ASIDE = 1000
-# A try that does nothing may only have met another relay's, so its item stays for this long.
+# An item stays set aside this long after its last refusal. A retry that changes nothing may only
+# have skipped a row that another relay had locked.
 FORGET_AFTER = 2.0
 
 
@@ -29,7 +30,7 @@ class Refusal(NamedTuple):
 
 
 def raise_if_general(error: LedgerError) -> None:
-    """Those errors would meet any other write too."""
+    """Raise an error that any write would get, since no single item is its cause."""
     if isinstance(error, DatabaseUnavailable | SchemaError):
         raise error
 

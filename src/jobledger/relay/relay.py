@@ -54,7 +54,11 @@ def _refuse_green_threads() -> None:
 
 
 class Relay:
-    """Runs a ledger's jobs. Each start is a fresh incarnation."""
+    """Claims a ledger's jobs and runs them. `ledger.relay()` returns one.
+
+    `run()` works in the foreground. `with relay:` and `async with relay:` work in the background
+    until the block ends. Any number of relays can serve one database.
+    """
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self._store, self._settings = store, settings
@@ -63,13 +67,17 @@ class Relay:
 
     @property
     def incarnation(self) -> str:
+        """The relay's present ID, as the views show it. Raises LedgerError unless it is running.
+
+        It gets a new one at each start, and after others have taken it for dead.
+        """
         if self._supervisor is None:
             raise LedgerError("the relay is not running")
         return self._supervisor.lease.context.incarnation
 
     @property
     def healthy(self) -> bool:
-        """Whether it is running, renews its lease, and has no service that keeps failing."""
+        """Whether the relay is running, renews its lease, and has nothing stuck or failing."""
         lease = self._supervisor and self._supervisor.lease
         return bool(
             lease and lease.is_valid and not any(each.lasting_failure for each in lease.services)
@@ -77,17 +85,20 @@ class Relay:
 
     @property
     def failures(self) -> dict[str, str]:
-        """The error of each of its services that is failing just now, by the service's name."""
+        """The error of each background service that is failing now, by the service's name."""
         services = (
             [self._supervisor.lease.service, *self._supervisor.services] if self._supervisor else []
         )
         return {service.name: service.failure for service in services if service.failure}
 
     def run(self, *, until_idle: bool = False, exiting: bool = False) -> None:
-        """Work until `stop()`, SIGTERM or SIGINT, or with `until_idle` until nothing is left.
+        """Run jobs until `stop()` is called or, on the main thread, SIGTERM or SIGINT arrives.
 
-        Pass `exiting` if the process ends next: then keyed threads that will not stop are handed
-        back too, instead of waiting for the lease.
+        With `until_idle`, also return once no job is ready, running here, or about to be retried.
+
+        Pass `exiting` if the process ends right after this returns. Then a job with a key or a
+        limit whose thread will not stop is handed back to other relays, without waiting for the
+        lease to run out.
         """
         signals = threading.current_thread() is threading.main_thread()
         _refuse_green_threads()
@@ -96,7 +107,10 @@ class Relay:
             self._run(work, signals)
 
     async def arun(self, *, until_idle: bool = False) -> None:
-        """The same, with async handlers on this loop. Cancelling stops it; signals do not."""
+        """Run jobs until `stop()` is called or this is cancelled. The async twin of `run`.
+
+        `async def` handlers run on the current event loop. It does not handle signals.
+        """
         await self._astart(until_idle)
         try:
             await asyncio.wrap_future(self._finished)
@@ -104,7 +118,10 @@ class Relay:
             await self.__aexit__()
 
     def stop(self) -> None:
-        """Ask it to stop, from any thread. A second call cuts the grace short."""
+        """Ask the relay to stop, from any thread, and return at once.
+
+        Its runs get `grace` seconds to finish. A second call ends that wait.
+        """
         with suppress(RuntimeError):
             self._ask_to_stop()
 
@@ -194,7 +211,7 @@ class Relay:
             on_start()
             waits = [stopping.wait(), *([supervisor.wait_until_idle()] if until_idle else [])]
             tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(wait) for wait in waits]
-            # Without what it had opened, every job could fail.
+            # Stop if a lifespan ends early: without what it had opened, every job could fail.
             tasks.append(asyncio.wrap_future(broken := supervisor.lifespans.broken))
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

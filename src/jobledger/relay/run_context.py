@@ -17,7 +17,10 @@ if TYPE_CHECKING:
 
 
 async def check_run_db(store: Store, kinds: set[bool]) -> None:
-    """Refuse at the start what `run.db` could not follow. `kinds` says which handlers are async."""
+    """Fail now if `run.db` cannot use the application's engine or sessionmaker.
+
+    `kinds` has True if there are async handlers, and False if there are plain ones.
+    """
     if store.database.engine is not None or store.database.sessionmaker is not None:
         from jobledger.db.runs.connections import RunConnections
 

@@ -45,8 +45,8 @@ class Settler:
         self.service, self.refusals = Service("settler"), Service("settling of refused runs")
         self._connections, self._dispatcher, self._on_written = connections, dispatcher, on_written
         self._finished: list[Execution] = []
-        # Changes for which the job must be loaded first, by sequence: their guard missed, their
-        # write went unanswered, or their run is still going.
+        # Changes that need the job's present state to be read first, by sequence: the job had
+        # changed, the write got no reply, or the run is still going.
         self._to_reload: dict[int, Item] = {}
         self._reload_at = self._write_at = 0.0
         # Changes that the database refuses, each with its error. Each is tried alone.
@@ -165,7 +165,7 @@ class Settler:
             await self._reload_and_write(items[: len(items) // 2])
             await self._reload_and_write(items[len(items) // 2 :])
         elif items[0][2].follow_ups:
-            # They cannot be stored, so the run's work is lost as if with its transaction.
+            # Its follow-ups cannot be stored, so treat the run as if its transaction had been lost.
             execution, claim, _ = items[0]
             log.warning("%s: the jobs that it submitted were refused: %s", execution, error)
             lost = Change(Ended(Outcome.INTERRUPTED), error=printable(str(error)))

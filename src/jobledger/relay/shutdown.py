@@ -71,14 +71,14 @@ async def finish_runs(
         )
 
     await until(is_written, WRITE_WAIT)
-    # The children have been leaving their own since the dispatcher closed.
+    # Child processes began to leave their own lifespans when the dispatcher closed.
     children = asyncio.create_task(
         until(lambda: not dispatcher.has_children, leave_timeout(len(lifespans.declared)))
     )
     await lifespans.leave()
     await children
 
-    # Those that must not overlap their successors go last, just before the process does.
+    # Hand back runs with a key or a limit last, just before the process exits and so ends them.
     if is_written() and exiting:
         for execution in dict.fromkeys(executions):
             settler.change_running(execution, STOPPED._replace(min_wait=EXIT_WAIT))

@@ -6,7 +6,7 @@ from jobledger.clock import monotonic
 
 # An older ID would put its job ahead of too many that were submitted before it.
 FRESH_FOR = 0.05
-MOST = 1000
+MAX_SPARE_IDS = 1000
 
 
 class SpareIds:
@@ -25,14 +25,14 @@ class SpareIds:
             return None
 
     def wanted(self) -> int:
-        """How many more to reserve with a submit's own. `refill` must follow, if it is any."""
+        """How many spare IDs a submit should reserve. Unless that is 0, it must call `refill`."""
         if self._is_refilling:
             return 0
         now = monotonic()
         if now < self._fresh_until:
-            self._size = min(2 * self._size + 1, MOST)
+            self._size = min(2 * self._size + 1, MAX_SPARE_IDS)
         else:
-            # As many as were used of the last, unless that is long ago.
+            # Reserve as many as were used last time, unless that was long ago.
             used = self._size - len(self._ids)
             self._size = used if now < self._fresh_until + FRESH_FOR else 0
         self._ids, self._fresh_until = deque(), now + FRESH_FOR

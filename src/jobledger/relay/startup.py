@@ -1,4 +1,4 @@
-"""A relay that starts while a table of the ledger is locked waits for it."""
+"""Makes a starting relay wait, instead of failing, while a table of the ledger is locked."""
 
 import asyncio
 import logging

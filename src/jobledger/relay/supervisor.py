@@ -99,8 +99,8 @@ class Supervisor:
         self._connections = RelayConnections(self.lease, lambda: bool(self._dispatcher.executions))
         self.lease.recorder = self._group_commit = GroupCommit(self._connections)
         try:
-            # Before a handler holds a lock that the fork would copy, or a lifespan a resource.
-            # Any task may come to run in a child, as a suspect.
+            # Fork now, before handlers take locks or lifespans open resources that a fork would
+            # copy. Even a task that is not isolated may later run in a child, as a suspect.
             forked = filter(self._store.registry.needs_fork, tasks)
             if any(spec.rules.isolated or self.lifespans.declared for spec in forked):
                 await self._loop.run_in_executor(self._thread, self._dispatcher.fork_server.open)
@@ -161,7 +161,7 @@ class Supervisor:
                 self._maintain(work)
         self._take_up_late = partial(self._late.take_up, claimer.serve)
         self._maintain(BackgroundWork("late declarations", self._take_up_late, every=0.25))
-        # Two halves, since one connection recovers more slowly than two drain.
+        # Recover in two halves at once: one connection would be slower than the workers.
         for half in (0, 1):
             recover = partial(self._recover, half)
             step = Step(partial(call, "_list_orphans", half), recover)

@@ -25,11 +25,19 @@ _LIST_COMING = """select name, declared, cron, every, tz from {schema}.schedules
 
 
 def advance(ledger: Ledger, by: Duration, *, tx: Any = None) -> None:
-    """Move the ledger's clock forward, and fire the schedule slots that it passes."""
+    """Move the ledger's clock forward by seconds or a timedelta. Python's clock does not move.
+
+        advance(ledger, timedelta(days=1))
+        drain(ledger)
+
+    Delays, backoff and waits pass, and each schedule submits a job for each time that is passed.
+    With `tx`, it happens in that transaction. Raises InvalidRequest if that is over 10,000 jobs.
+    """
     _advance(ledger, by, tx, can_await=False)
 
 
 async def aadvance(ledger: Ledger, by: Duration, *, tx: Any = None) -> None:
+    """Move the ledger's clock forward. The async twin of `advance`."""
     await in_greenlet(_advance, ledger, by, tx, can_await=True)
 
 

@@ -16,11 +16,16 @@ _LIST_DELIVERED = (
 
 
 def delivered(ledger: Ledger, subscription: str, *, tx: Any = None) -> list[Message]:
-    """The messages that a subscription has taken, oldest first, whether sent or only recorded."""
+    """Return the messages delivered to a subscription, oldest first.
+
+    That includes those that `drain` only recorded. Pass `tx` if the drain ran in a transaction.
+    Raises InvalidRequest for an unknown subscription.
+    """
     return _list(ledger, subscription, tx, can_await=False)
 
 
 async def adelivered(ledger: Ledger, subscription: str, *, tx: Any = None) -> list[Message]:
+    """Return the messages delivered to a subscription. The async twin of `delivered`."""
     return await in_greenlet(_list, ledger, subscription, tx, can_await=True)
 
 

@@ -1,4 +1,4 @@
-"""Runs jobs one at a time in the test's own process, by the statements that a relay uses."""
+"""Runs jobs one at a time in the test's own process, with the same SQL as a relay."""
 
 import asyncio
 import os
@@ -48,8 +48,11 @@ Send = bool | Iterable[str]
 
 
 class Ran(NamedTuple):
-    """One run. `outcome` is "done", "failed", "fatal" (it raised Fail), "snoozed", "suspended"
-    or "stopped"."""
+    """One run that `drain` made, with the handler's `result` or the `error` that it raised.
+
+    `outcome` is "done", "failed" (it raised an error), "fatal" (it raised Fail), "snoozed" (it
+    raised Retry), "suspended" (it is at a wait) or "stopped".
+    """
 
     job_id: int
     task: str
@@ -68,12 +71,20 @@ def drain(
     max_runs: int = 1000,
     send: Send = False,
 ) -> list[Ran]:
-    """Run jobs until none is due, and list the runs. With `tx`, all of it happens in there.
+    """Run jobs one at a time, in this process, until none is due. Return a `Ran` for each run.
 
-    A handler's error is recorded as a relay records it, and then raised if `raise_errors`. One
-    that fails a child is left to its parent's wait.
-    A message for a `Destination` is only recorded, for `delivered`, unless `send` is true or names
-    its subscription.
+        charge.submit(42)
+        [ran] = drain(ledger)
+
+    - `tx`: do it all in this transaction, so that a rollback undoes everything.
+    - `tasks`: run only these tasks, or task names.
+    - `raise_errors`: raise a handler's error, after recording it as a relay would. An error that
+      fails a workflow's child goes to its parent instead.
+    - `max_runs`: raise LedgerError if jobs are still due after this many runs.
+    - `send`: True, or names of subscriptions, to send messages to their destinations. By default
+      they are only recorded, for `delivered`.
+
+    Timeouts and `isolation` do not apply. Delayed jobs and schedules need `advance`.
     """
     with suppress(RuntimeError):
         asyncio.get_running_loop()
@@ -98,6 +109,7 @@ async def adrain(
     max_runs: int = 1000,
     send: Send = False,
 ) -> list[Ran]:
+    """Run jobs until none is due. The async twin of `drain`, for tests on an event loop."""
     return await in_greenlet(_Drain(ledger, tasks, send, None).work, tx, raise_errors, max_runs)
 
 
@@ -120,6 +132,7 @@ def _without_sending(tasks: Mapping[str, TaskSpec], send: Send) -> dict[str, Tas
 
 
 def _goes_to_parent(ran: Ran) -> Operation[bool]:
+    """Whether the run failed a child job, whose parent will get the error from its wait."""
     return bool((yield Query(_FIND_FAILED_CHILD, (ran.job_id,))))
 
 
@@ -186,7 +199,7 @@ class _Drain:
     def _run_calls(
         self, calls: list[Execution], off_loop: Callable[..., Awaitable[Any]]
     ) -> list[Ran]:
-        """Until every job of one claim has its end, so that an error leaves none running."""
+        """Runs every job of one claim, so that raising an error afterwards leaves none claimed."""
         runs, run = list[Ran](), self._store.database.run
         while calls:
             error = self._execute(execution := calls.pop(0), off_loop)
@@ -246,20 +259,20 @@ class _Drain:
                 if (written := (yield from work.run())) and written.count:
                     progress = True
             quiet_rounds = 0 if progress else quiet_rounds + 1
-            # One kind of work may make another due without counting that as progress. But work
-            # that an open transaction blocks is put off again and again.
+            # One kind of work may make another due without reporting progress, so survey again. The
+            # rounds are limited, because work that an open transaction blocks stays due.
             if due and 0 < quiet_rounds <= len(self._work):
                 if any(work.name == "waits" for work in due):
                     yield call("_await_review")  # A server of the test's may be at it too.
                 progress = (yield from survey_outbox(self._incarnation))[:3] != survey[:3]
         lanes.reset(survey)
         in_order = sorted(lanes.open.values(), key=lambda lane: lane.cursor)
-        # A line can turn out to be empty, so the lanes that it stood for are tried after it.
+        # The groups' line may turn out to be empty, so try the lanes without groups after it.
         joined = sorted(join_ungrouped(in_order), key=lambda lane: lane.cursor)
         return joined + [lane.ungrouped for lane in joined if lane.ungrouped]
 
     def _claim(self, most: int) -> Operation[list[Execution]]:
-        """The next job or, of a bulk task, as many as one call takes. None of them lingers."""
+        """Claims the next job or, for a bulk task, enough for one call. It never waits for more."""
         for lane in (yield from self._find_lanes()):
             spec = self._tasks[lane.task]
             lane.quota = lane.call_size = min(most, call_size(spec, lane.needs))
@@ -275,7 +288,8 @@ class _Drain:
     def _settle(self, execution: Execution, error: BaseException | None) -> Operation[list[Ran]]:
         ends, task = list(zip(execution.claims, execution.ends, strict=True)), execution.spec.name
         if execution.open_wait and execution.opened:
-            # In a test's transaction, `Suspended` undoes it if it leaves a savepoint.
+            # Write the wait again: in a test's transaction, `Suspended` may have rolled it back
+            # with a savepoint.
             yield from write_records([execution.open_wait], wait_for_locks=False)
         is_written = execution.committed
         while not is_written:

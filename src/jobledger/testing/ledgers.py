@@ -17,7 +17,13 @@ from jobledger.testing.transaction import TestTransaction, is_async
 
 @contextmanager
 def temporary_ledger(ledger: Ledger, url: Source) -> Iterator[Ledger]:
-    """For the block, the ledger uses a new, migrated schema at `url`. Then that is dropped."""
+    """For the block, point the ledger at a new, migrated schema in the database at `url`.
+
+        with temporary_ledger(ledger, url):
+            charge.submit(42)
+
+    Afterwards the schema is dropped, and the ledger has its own database again.
+    """
     database = ledger._database
     source, schema = database.source, database.schema
     database.schema = fresh = f"jobledger_test_{uuid.uuid4().hex[:12]}"
@@ -32,13 +38,18 @@ def temporary_ledger(ledger: Ledger, url: Source) -> Iterator[Ledger]:
 
 @contextmanager
 def inside(ledger: Ledger, tx: Any) -> Iterator[None]:
-    """For the block, calls that take no `tx`, such as `job.result()`, work in this transaction."""
+    """For the block, make calls that take no `tx`, such as `job.result()`, work in this one.
+
+    with inside(ledger, tx):
+        assert job.snapshot().state == "done"
+    """
     with use_transaction(ledger, tx, can_await=False):
         yield
 
 
 @asynccontextmanager
 async def ainside(ledger: Ledger, tx: Any) -> AsyncIterator[None]:
+    """Make calls that take no `tx` work in this one. The async twin of `inside`."""
     undo = ExitStack()
     await in_greenlet(undo.enter_context, use_transaction(ledger, tx, can_await=True))
     try:

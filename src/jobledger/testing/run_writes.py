@@ -16,7 +16,7 @@ _COUNT = Query(
 class RunWrites:
     def __init__(self, execute: Callable[[Query], Rows]) -> None:
         self._execute = execute
-        # The rows that others than the run have changed. None while no run is counted.
+        # How many rows were changed by anything but the run. None while no run is counted.
         self._others: int | None = None
         self._is_leaving_out = False
 
@@ -33,7 +33,7 @@ class RunWrites:
 
     @contextmanager
     def left_out(self) -> Iterator[None]:
-        """What is written meanwhile is not the run's."""
+        """Writes in the block do not count as the run's."""
         if self._others is None or self._is_leaving_out:
             yield
             return

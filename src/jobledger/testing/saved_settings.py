@@ -24,7 +24,7 @@ where coalesce(current_setting(key, true), '') <> coalesce(value, '') order by k
 
 
 class SavedSettings:
-    """It reads them only before a statement that may change one."""
+    """Saves the settings' values just before a statement that may change one."""
 
     def __init__(self, connection: Connection, execute: Callable[[Query], Rows]) -> None:
         self._connection, self._execute = connection, execute

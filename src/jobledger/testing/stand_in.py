@@ -31,12 +31,22 @@ def _raised_if_error(answer: Any) -> Any:
 
 @dataclass(kw_only=True, eq=False)
 class StandInRun:
-    """Inside its `with`, it is `current_run()`. It needs no ledger, and records what it is told.
+    """Acts as `current_run()` in its `with` block, so a test can call a handler with no database.
 
-    `session` is the handler's `db` or `async_db`, and takes its submits. A step whose name is in
-    `steps` is not called. A wait takes its answer from there too, and raises it if it is an error;
-    `receive` also takes from the lists in `signals`. For a bulk task that reads `jobs`, give one
-    for each row.
+        with StandInRun(attempt=3) as run:
+            remind(7)
+        assert run.emitted == ["sent"]
+
+    Fields named like those of `Run` are what the handler sees. Its methods mirror those of `Run`,
+    but no child runs and no time passes. You can also give:
+
+    - `session`: the handler's `db` or `async_db`, which also takes its submits.
+    - `steps`: results by name, for steps, `call` and `gather`. A step that is in it is not called,
+      and other steps are added. If a wait's result is an exception, it is raised.
+    - `signals`: for each signal, a list of the values that `receive` takes.
+    - `jobs`: for a bulk task, a `RunJob` for each row.
+
+    It records what the handler did in `emitted`, `progressed`, `slept` and `children`.
     """
 
     session: Any = None
@@ -64,7 +74,7 @@ class StandInRun:
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock, init=False, repr=False)
     write_lock: "threading.RLock" = field(default_factory=threading.RLock, init=False, repr=False)
     _finished_steps: set[str] = field(default_factory=set, init=False, repr=False)
-    # For each outermost step that has begun and has no result.
+    # The outermost steps that have begun and have no result, and whether each has raised.
     _has_raised: dict[str, bool] = field(default_factory=dict, init=False, repr=False)
     _token: Token[Any] = field(init=False, repr=False)
 
@@ -87,6 +97,7 @@ class StandInRun:
 
     @property
     def db(self) -> Any:
+        """The `session` that the test gave. Raises LedgerError if there is none."""
         if self.session is None:
             raise LedgerError("the handler writes or submits; pass StandInRun(session=...)")
         return self.session
@@ -94,9 +105,11 @@ class StandInRun:
     async_db = db
 
     def idempotency_key_for(self, name: str) -> str:
+        """Return a separate idempotency key for each name, as a real run does."""
         return derive_key(self.idempotency_key, name)
 
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Return `steps[name]`. If that is missing, call the function and store its result."""
         with self._in_step(name):
             if name not in self.steps:
                 self.steps[name] = function(*args, **kwargs)
@@ -105,6 +118,7 @@ class StandInRun:
     async def astep(
         self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """The async twin of `step`."""
         with self._in_step(name):
             if name not in self.steps:
                 value = function(*args, **kwargs)
@@ -130,7 +144,7 @@ class StandInRun:
         self._finished_steps.add(name)
 
     def _wait(self, name: str, answer: Callable[[], Any]) -> Any:
-        """It is refused where a relay would refuse it, except after a write."""
+        """Refuses a wait where a relay would, except that it cannot detect an earlier write."""
         beside = next((each for each, raised in self._has_raised.items() if not raised), None)
         facts = RunFacts(_inner_step.get(), beside, next(iter(self._has_raised), None))
         if refusal := refusal_of(name, facts):
@@ -138,15 +152,21 @@ class StandInRun:
         return self.step(name, answer)
 
     def sleep(self, name: str, until: Any, /) -> None:
+        """Record `until` in `slept[name]`, and return at once."""
         self._wait(name, lambda: None)
         self.slept[name] = until
 
     async def asleep(self, name: str, until: Any, /) -> None:
+        """The async twin of `sleep`."""
         self.sleep(name, until)
 
     def receive(
         self, name: str, signal: str | None = None, *, timeout: Any = None, returns: Any = Any
     ) -> Any:
+        """Return the signal's next value from `signals`.
+
+        If none is left, raises WaitTimeout if there is a `timeout`, and otherwise Suspended.
+        """
         signal = name if signal is None else signal
 
         def take() -> Any:
@@ -166,17 +186,21 @@ class StandInRun:
     async def areceive(
         self, name: str, signal: str | None = None, *, timeout: Any = None, returns: Any = Any
     ) -> Any:
+        """The async twin of `receive`."""
         return self.receive(name, signal, timeout=timeout, returns=returns)
 
     def call(self, name: str, request: Request[Any], /) -> Any:
+        """Record the request in `children`, and return `steps[name]` or else raise Suspended."""
         return _raised_if_error(self._answer_for(name, [request]))
 
     async def acall(self, name: str, request: Request[Any], /) -> Any:
+        """The async twin of `call`."""
         return self.call(name, request)
 
     def gather(
         self, name: str, requests: Iterable[Request[Any]], /, *, return_exceptions: bool = False
     ) -> list[Any]:
+        """As `call`, for several children. `steps[name]` must be a list with a result for each."""
         ends, count = self._answer_for(name, requests), len(self.children[name])
         if not isinstance(ends, list) or len(ends) != count:
             raise InvalidRequest(
@@ -187,6 +211,7 @@ class StandInRun:
     async def agather(
         self, name: str, requests: Iterable[Request[Any]], /, *, return_exceptions: bool = False
     ) -> list[Any]:
+        """The async twin of `gather`."""
         return self.gather(name, requests, return_exceptions=return_exceptions)
 
     def _answer_for(self, name: str, requests: Iterable[Request[Any]]) -> Any:
@@ -200,18 +225,22 @@ class StandInRun:
         return self._wait(name, lack_answer)
 
     def emit(self, chunk: Any) -> None:
+        """Append the chunk to `emitted`."""
         self.emitted.append(chunk)
 
     async def aemit(self, chunk: Any) -> None:
+        """The async twin of `emit`."""
         self.emit(chunk)
 
     def progress(self, done: int, total: int | None = None) -> None:
+        """Append `(done, total)` to `progressed`."""
         self.progressed.append((done, total))
 
     async def aprogress(self, done: int, total: int | None = None) -> None:
+        """The async twin of `progress`."""
         self.progress(done, total)
 
-    # What a submit asks of the run that it joins.
+    # The rest implements `RunningHandler`, which submits and log records use.
 
     def passed_on(self, store: object) -> dict[str, Any]:
         return {"context": self.context} | ({"group": self.group} if self.group else {})

@@ -43,13 +43,18 @@ class Facts(TypedDict, total=False):
 
 
 def submitted(ledger: Ledger, task: Named | None = None, *, tx: Any = None) -> list[Submitted]:
-    """The jobs, or those of one task, oldest first. A message's task is "topic:" and its topic."""
+    """Return all jobs, or those of one task or task name, oldest first and in any state.
+
+    Each has `id`, `task`, `queue`, `key`, `event_id`, `state`, `args`, `result` and `error`. Pass
+    `tx` to see jobs that are not committed. A message's task is "topic:" and its topic.
+    """
     return _only_task(task, _list(ledger, tx, can_await=False))
 
 
 async def asubmitted(
     ledger: Ledger, task: Named | None = None, *, tx: Any = None
 ) -> list[Submitted]:
+    """Return all jobs, or those of one task. The async twin of `submitted`."""
     return _only_task(task, await in_greenlet(_list, ledger, tx, can_await=True))
 
 
@@ -62,7 +67,13 @@ def assert_submitted(
     tx: Any = None,
     **facts: Unpack[Facts],
 ) -> list[Submitted]:
-    """Fails unless exactly `times` jobs of the task have these arguments, among any others."""
+    """Raise AssertionError unless exactly `times` jobs of the task match. Return those jobs.
+
+        assert_submitted(ledger, charge, {"order_id": 42}, key="account:7", tx=db)
+
+    A job matches if it has at least these `args`, and the `queue`, `key`, `event_id` and `state`
+    that you give. Pass `tx` to see jobs that are not committed.
+    """
     __tracebackhide__ = True
     return _check(submitted(ledger, tx=tx), task, args, times, facts)
 
@@ -76,6 +87,7 @@ async def aassert_submitted(
     tx: Any = None,
     **facts: Unpack[Facts],
 ) -> list[Submitted]:
+    """Check that exactly `times` jobs of the task match. The async twin of `assert_submitted`."""
     __tracebackhide__ = True
     return _check(await asubmitted(ledger, tx=tx), task, args, times, facts)
 

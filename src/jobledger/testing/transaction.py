@@ -50,7 +50,7 @@ class TestTransaction:
 
     @contextmanager
     def synchronize_session(self) -> Iterator[None]:
-        """Handlers see what the test's session has added, and it then sees what they wrote."""
+        """Flush the test's session before the block, and have it reload its objects afterwards."""
         if self._has_session:
             self._blocking_tx.flush()
         yield

@@ -41,7 +41,7 @@ STARTED, UNFIT = "started", "unfit"
 
 
 def settings_message(context: RunContext) -> dict[str, Any]:
-    """The first message. It holds the password, so it goes by pipe and not on a command line."""
+    """The first message to a child. It has the password, so it must not be on a command line."""
     database = context.store.database
     logs_json = any(isinstance(each.formatter, JsonFormatter) for each in logging.root.handlers)
     return {
@@ -66,7 +66,7 @@ def settings_message(context: RunContext) -> dict[str, Any]:
 
 
 def _as_given_to_on(store: Store) -> list[Any] | None:
-    """What another process knows it by: its URL, and whether it has an engine or sessions."""
+    """Identifies a store made by `on` to a child: its URL, and whether it was given objects."""
     for (source, sessionmaker), other in store.origin.others.copy().items():
         if other is store:
             has_objects = hasattr(source, "pool") or sessionmaker is not None
@@ -225,12 +225,12 @@ class Worker:
             self._pipe.send_bytes(json.dumps(message).encode())
 
     def _send_ends(self, execution: Execution) -> None:
-        """Early, so that they stand even if a middleware then overruns or ends the process."""
+        """Sends the outcome early, so it counts even if a middleware then hangs or exits."""
         self._send({"ended": _ending(execution)})
 
     def _send_blocked(self, execution: Execution) -> None:
         if not execution.context.is_forked:
-            # A thread may outlive its run, and no note may follow the run's answer.
+            # A thread may outlive its run, but must send nothing after the run's final message.
             with self._sending:
                 if not execution.closed:
                     self._send({"is_blocked": execution.blocked_until == math.inf})
@@ -245,7 +245,8 @@ class Worker:
                     self._requests.put(message)
                 elif execution is not None and execution.claims[0].sequence == message["sequence"]:
                     execution.ask_to_stop(StopCause(message["stop"]))
-                    # It may be killed before it can answer. No note may follow that answer.
+                    # Send the stack now, since the child may be killed. Nothing may follow the
+                    # run's final message.
                     with self._sending:
                         if execution.location and not execution.closed:
                             self._send({"location": execution.location})

@@ -39,7 +39,7 @@ def _check_size(given: int | str) -> int:
         size = int(TypeAdapter(ByteSize).validate_python(given))
     except ValueError:
         size = 0
-    # A smaller one is a number whose unit was forgotten.
+    # A smaller size is surely a number without its unit.
     if size < MEGABYTE:
         raise InvalidRequest(
             f"max_memory_per_child is a size of at least 1MB, such as 500MB or 2GiB, not {given!r}"
@@ -48,7 +48,7 @@ def _check_size(given: int | str) -> int:
 
 
 def resident_bytes() -> int:
-    """Of this process: now on Linux, and elsewhere at its peak."""
+    """This process's memory: the present size on Linux, and the peak elsewhere."""
     try:
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
     except OSError:

@@ -1,8 +1,8 @@
-"""Children for tasks that no import declares, such as a script's: only a fork has those.
+"""Makes child processes by forking, for tasks that cannot be imported, such as a script's.
 
-A fork copies the locks that other threads hold, and nothing there ever frees them. So the relay is
-forked once, before its handlers start if it can know by then, and the copy is checked. That copy
-has one thread and runs nothing; each child is forked from it.
+A fork copies other threads' locks in their locked state, and nothing ever frees them. So the relay
+is forked only once, if possible before its handlers start, and the copy is checked for stuck locks.
+That copy, the fork server, has one thread and runs no handler. Each child is forked from it.
 """
 
 import importlib
@@ -42,7 +42,7 @@ class ForkServer:
 
     @contextmanager
     def ready(self) -> Iterator[Callable[[list[int]], object]]:
-        """Gives what starts a child, from its pipe, its control pipe, and any to be kept open."""
+        """Yields a function that starts a child, given its pipe, control pipe and lock, if any."""
         with self._lock:
             yield partial(socket.send_fds, self._open(), [b"."])
 

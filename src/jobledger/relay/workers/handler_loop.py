@@ -24,7 +24,7 @@ LEFT_OPEN = "the event loop of async handlers is blocked, so its connections are
 
 
 def run_loop(loop: asyncio.AbstractEventLoop, main: Awaitable[object]) -> None:
-    """As `asyncio.run`, which would wait for ever on a handler that ignores its cancellation."""
+    """Like `asyncio.run`, but does not wait for ever on a task that ignores its cancellation."""
     try:
         loop.run_until_complete(main)
     finally:
@@ -46,7 +46,7 @@ def _run_handlers(loop: asyncio.AbstractEventLoop, finished: asyncio.Future[None
 
 
 class HandlerLoop:
-    """The application's loop, if this is made on one. Otherwise it starts its own at first use."""
+    """Wraps the application's loop, if given one. Otherwise it starts its own at first use."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._loop, self._thread = loop, threading.current_thread()

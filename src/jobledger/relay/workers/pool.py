@@ -60,9 +60,10 @@ class Pool(ABC):
         return self._full_at < since and self.unfinished < self.slots
 
     def prefetch(self, growth: int = 1) -> int:
-        """How many runs may wait: as many as finished just now, if they were short as well.
+        """How many jobs to claim beyond the free slots: about as many as will start very soon.
 
-        Where claims are slower than the runs, few finish, and only `growth` lets the claims grow.
+        That is judged by how many finished just now. If claims are slower than runs, that number
+        stays low, so it is multiplied by `growth`.
         """
         recent = self._recent * math.exp((self._recent_at - monotonic()) / HORIZON)
         return int(min(MAX_PREFETCH, growth * recent, self.slots * HORIZON / self._duration))

@@ -44,7 +44,7 @@ def leave_timeout(lifespans: int) -> float:
 
 
 class Child:
-    """A new interpreter or, for a task that no import declares, a fork from the fork_server."""
+    """A child process: a new interpreter or, for a task that cannot be imported, a fork."""
 
     def __init__(
         self, execution: Execution, liveness_lock: LivenessLock, fork_server: ForkServer
@@ -129,7 +129,7 @@ class Child:
             self._spawned.wait()
 
     def can_run(self, execution: Execution) -> bool:
-        # A child imports nothing into a fork, and a new interpreter has only what it imports.
+        # A fork runs only tasks that need one, and a new interpreter only those it can import.
         alike = (self._spawned is None) == self._context.store.registry.needs_fork(execution.spec)
         alive = not self.exit_reason and not wait([self._pipe, self._control_pipe], 0)
         return alike and alive and self._context is execution.context
@@ -144,8 +144,10 @@ def _take_ends(
 
 
 def _split_only_if_live(execution: Execution) -> None:
-    """A child may die just after its commit. Its jobs must not run again, beside the next ones of
-    their keys."""
+    """Cancels the split if the dead child had already committed.
+
+    Its jobs would otherwise run again, at the same time as the next jobs of their keys.
+    """
     job_ids, sequences, *_ = zip(*execution.claims, strict=True)
     context = execution.context
     try:

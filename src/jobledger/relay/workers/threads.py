@@ -32,7 +32,7 @@ class ThreadPool(Pool):
         self._refused = False
         # Each idle thread waits on a lock of its own. The latest is woken first: it is warm.
         self._sleepers: list[threading.Lock] = []
-        # One thread is on its way to the queue, and will wake the next if there is more.
+        # A thread has been woken and has yet to take a run. It wakes another if more are waiting.
         self._worker_coming = False
         self._closed = False
         self._ended: deque[tuple[Execution, float]] = deque()
@@ -97,7 +97,7 @@ class ThreadPool(Pool):
                 execution = waiting.popleft()
             except IndexError:
                 return
-            # This run may block, so someone else must be on the way to those behind it.
+            # This run may take long, so wake another thread for the runs behind it.
             if (
                 waiting
                 and not self._worker_coming
