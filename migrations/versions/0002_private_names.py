@@ -358,8 +358,10 @@ def _groups() -> list[str]:
         autovacuum_vacuum_cost_delay = 0, vacuum_truncate = false"""
     lane = "hashtextextended(queue, hashtextextended(task, needs::bigint))"
     return f"""
-        alter table _outbox add group_name text collate "C", add wake_by timestamptz;
-        alter table _live_run add group_name text collate "C", add group_limited boolean;
+        alter table _outbox add group_name text collate "C", add wake_by timestamptz,
+            add snoozes integer not null default 0;
+        alter table _live_run add group_name text collate "C", add group_limited boolean,
+            add snoozes integer not null default 0;
         create table _group_turn (
             round bigint not null, place bigint not null, job_id bigint not null,
             rank integer not null, needs smallint not null, group_name text collate "C",

@@ -176,7 +176,8 @@ def test_repeated_disagreement_ends_a_run_and_spends_none_of_the_agents_seqs():
 
 def test_a_run_that_its_relay_has_lost_is_not_the_jobs_death():
     end = play(*[Command.CLAIM, *[Command.MISS] * 3] * 4)
-    assert (end.outcome, end.action, end.job.counts) == ("interrupted", Requeue(), (0, 0, 0, 4))
+    assert (end.outcome, end.action) == ("interrupted", Requeue())
+    assert end.job.counts == FailureCounts(interruptions=4)
     assert play(Command.CLAIM, *[Command.MISS] * 3, hold_on_crash=True).job.stage == "held"
 
 

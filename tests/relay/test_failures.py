@@ -10,7 +10,7 @@ from datetime import timedelta
 
 import pytest
 
-from jobledger import Backoff, DeliveryError, Fail, InvalidRequest, Retry, current_run
+from jobledger import Backoff, DeliveryError, Fail, InvalidRequest, Retry, current_run, testing
 from tests.waiting import wait_until
 
 
@@ -39,6 +39,31 @@ def test_each_kind_of_retry_has_its_wait_and_its_cost(ledger, task, sql, drain, 
     assert jobs == [(0, 100), (0, 900), (1, 100), (1, 50), (2, None), (1, 100), (1, None)]
     snoozed = [each for each in caplog.records if "snoozed" in each.message]
     assert [each.levelname for each in snoozed] == ["WARNING"] * 2
+
+
+def test_a_bare_retry_starts_its_backoff_again_after_a_sleep_or_a_repair(ledger, sql):
+    @ledger.task(backoff=Backoff(100, jitter=0))
+    def handler():
+        run = current_run()
+        if run.generation == 1:
+            raise Retry(after=0)
+        run.sleep("first", 60)
+        run.sleep("second", 60)
+        raise Retry
+
+    def next_wait():
+        testing.drain(ledger)
+        return sql("select extract(epoch from due_at - (select max(ended_at) from runs)) from jobs")
+
+    job = handler.submit()
+    for _ in range(2):
+        testing.drain(ledger)
+        testing.advance(ledger, 60)
+    assert next_wait() == [(100,)]
+    testing.advance(ledger, 100)
+    assert next_wait() == [(300,)]
+    job.retry()
+    assert next_wait() == [(100,)]
 
 
 def test_bad_options_name_the_fix(ledger):

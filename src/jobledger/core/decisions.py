@@ -273,12 +273,12 @@ def _end(now: Decision, ended: Ended) -> Decision:
     if outcome is Outcome.DONE:
         return _settle(closed, TaskState.DONE)
     if outcome is Outcome.SUSPENDED:
-        # It has come this far unharmed, so a long life does not add up to a poison job.
+        # The job has made progress, so its crashes and snoozes so far are forgotten.
         counts = FailureCounts(job.counts.failures)
         suspended = job._replace(stage=Stage.SUSPENDED, counts=counts)
         return closed._replace(job=suspended, action=Suspend())
-    runs, own_wait = now.session.version.generation, ended.own_wait and outcome is ended.outcome
-    counts, then = after_run(job.policy, job.counts, outcome, runs, own_wait)
+    own_wait = ended.own_wait and outcome is ended.outcome
+    counts, then = after_run(job.policy, job.counts, outcome, own_wait)
     closed = closed._replace(job=job._replace(counts=counts))
     match then:
         case Rerun(earliest, latest):

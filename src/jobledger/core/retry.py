@@ -62,6 +62,8 @@ class FailureCounts(NamedTuple):
     crashes: int = 0
     deaths: int = 0
     interruptions: int = 0
+    # Runs that raised `Retry`.
+    snoozes: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,20 +85,16 @@ class GiveUp:
 
 
 def after_run(
-    policy: Policy, past: FailureCounts, outcome: Outcome, runs: int = 1, own_wait: bool = False
+    policy: Policy, past: FailureCounts, outcome: Outcome, own_wait: bool = False
 ) -> tuple[FailureCounts, Rerun | Hold | GiveUp]:
-    """Count the run, and say what comes next.
-
-    `runs` is the job's runs so far, with this one. With `own_wait`, the run has named its own wait.
-    """
+    """Count the run, and say what comes next. With `own_wait`, no backoff is added."""
     rerun = Hold() if policy.hold_on_crash else Rerun()
     match outcome:
         case Outcome.RELEASED:
             return past, Rerun()
         case Outcome.SNOOZED:
-            # It is no failure, so its wait grows with the job's runs, less those that were lost.
-            step = max(1, runs - past.crashes - past.deaths - past.interruptions)
-            return past, Rerun() if own_wait else _back_off(policy, step)
+            past = past._replace(snoozes=past.snoozes + 1)
+            return past, Rerun() if own_wait else _back_off(policy, past.failures + past.snoozes)
         case Outcome.STOPPED:
             return past, rerun
         case Outcome.CRASHED:

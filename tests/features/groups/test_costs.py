@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from jobledger import testing
 from jobledger.core.decisions import Command
 from jobledger.engine.claim.claims import first_session
 from jobledger.engine.claim.lanes import Lane
+from jobledger.engine.groups.lines import clean_up_groups
 from jobledger.engine.needs import Needs
 from tests.engine.test_costs import reads  # noqa: F401
 
@@ -84,3 +86,42 @@ def test_a_backlog_of_notices_hides_no_newcomer(declare, fill, claimer, sql):
     relay.admit = lambda: None
     assert relay.groups(2) == "an"
     assert sql("select count(*) > 1000 from _group_notice") == [(True,)]
+
+
+def test_a_change_of_limits_reaches_the_blocked_groups_in_pages(declare, fill, claimer, sql):
+    groups = [f"group {n}" for n in range(60)]
+    for name in ("other", "sync"):
+        fill(declare(name, group_concurrency=1), groups * 2)
+    relay = claimer()
+    assert len(relay.claim(1000)) == 120
+    sql("""select _declare_tasks(jsonb_build_object(name, options || '{"group_concurrency": 2}'))
+        from _task where name = 'sync'""")
+    sql("select _update_lines('sync', 0, 7)")
+    assert sql("select count(*) from _group_notice") == [(1,)]
+    assert sql("select count(*) from _group_turn where blocked_by is null") == [(4,)]
+    while sql("select _update_lines('sync', 0, 7)") != [(0,)]:
+        pass
+    assert sorted(claim.group for claim in relay.claim(1000)) == sorted(groups)
+
+
+def test_an_unused_line_is_deleted_and_its_groups_still_come_back(
+    ledger, declare, fill, claimer, sql
+):
+    task = declare(group_concurrency=1)
+    relay = claimer()
+    ledger.admin.pause_group("p")
+    for queue, groups in {"emptied": "a", "limited": "bb", "paused": "p"}.items():
+        fill(task, groups, queue=queue)
+    claims = relay.claim(9)
+
+    def lines_after(seconds):
+        testing.advance(ledger, seconds)
+        ledger._database.run(clean_up_groups())
+        return [queue for (queue,) in sql("select queue from _group_line order by queue")]
+
+    assert lines_after(0) == ["emptied", "limited", "paused"]
+    assert lines_after(3700) == ["limited"]
+    relay.end(claims)
+    ledger.admin.resume_group("p")
+    fill(task, "a", queue="emptied")
+    assert sorted(relay.groups(9)) == ["a", "b", "p"]

@@ -150,13 +150,13 @@ begin
         where e.ctid = c.outbox_row and c.bytes_so_far - e.size < max_bytes
         returning c.bytes_so_far, c.sequence, c.lane, c.fleet_limited, c.group_limited, e.job_id, e.rank,
             e.generation + 1 as generation, e.revision + 1 as revision, e.failures, e.crashes, e.deaths,
-            e.interruptions, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.due_at, e.group_name
+            e.interruptions, e.snoozes, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.due_at, e.group_name
     ), started as (
         insert into _live_run (
-            job_id, generation, revision, failures, crashes, deaths, interruptions, incarnation,
+            job_id, generation, revision, failures, crashes, deaths, interruptions, snoozes, incarnation,
             sequence, seq, started_at, agent, delivery, resource, recovery, external, limited, task,
             queue, key, on_busy, batch_id, due_at, group_name, group_limited)
-        select job_id, generation, revision, failures, crashes, deaths, interruptions, claimer,
+        select job_id, generation, revision, failures, crashes, deaths, interruptions, snoozes, claimer,
             sequence, opened.seq, claimed_at, opened.agent, opened.delivery, opened.resource,
             opened.recovery, is_agent, fleet_limited, task, queue, key, on_busy, batch_id, due_at,
             group_name, group_limited
@@ -169,7 +169,7 @@ begin
         where lane.rate is not null and counted.starts > 0
     )
     select t.job_id, t.sequence, t.lane, t.rank, t.generation, t.revision,
-        case when t.generation > 1 then array[t.failures, t.crashes, t.deaths, t.interruptions] end,
+        case when t.generation > 1 then array[t.failures, t.crashes, t.deaths, t.interruptions, t.snoozes] end,
         j.args::text, date_part('epoch', j.accepted_at), t.key::text collate "default", j.wake,
         j.suppress_reports, j.trace, t.bytes_so_far, t.queue::text collate "default", j.context::text,
         t.group_name collate "default", t.group_limited
@@ -189,7 +189,7 @@ end $$;
 create function _declare_tasks(tasks jsonb) returns void language plpgsql @entry as $$
 begin
     insert into _group_notice (kind, task)
-    select 'changed', key from jsonb_each(tasks), lateral (select options from _task where name = key offset 0) t
+    select 'all_changed', key from jsonb_each(tasks), lateral (select options from _task where name = key offset 0) t
     where _group_limits_of(options) is distinct from _group_limits_of(value);
     insert into _task as t (name, queue, options)
     select key, value ->> 'queue', value from jsonb_each(tasks) order by key

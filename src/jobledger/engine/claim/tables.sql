@@ -38,7 +38,8 @@ create table _live_run (
     host json,
     group_name text collate "C",
     -- A limit of its group applied at its start, so its end leaves a notice.
-    group_limited boolean
+    group_limited boolean,
+    snoozes integer not null default 0
 ) with (@busy);
 create index _live_run_limited on _live_run (task) where limited;
 

@@ -1,4 +1,4 @@
-"""The background work for groups: letting them into their lines, and forgetting old starts."""
+"""The background work for groups: adding them to their lines, and deleting unused rows."""
 
 from collections.abc import Iterator
 
@@ -10,13 +10,13 @@ from jobledger.engine.store import BackgroundWork, Store
 MAX_NOTICES = 1000
 # Before other background work gets its turn.
 MAX_STATEMENTS = 5
-MAX_FORGOTTEN = 10_000
-FORGET_EVERY = 10.0
+MAX_FORGOTTEN_STARTS, MAX_FORGOTTEN_LINES = 10_000, 100
+CLEAN_UP_EVERY = 10.0
 
 
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
     yield BackgroundWork("group admission", admit_groups, {"group"}, at_start=True)
-    yield BackgroundWork("group clean-up", forget_starts, every=FORGET_EVERY)
+    yield BackgroundWork("group clean-up", clean_up_groups, every=CLEAN_UP_EVERY)
 
 
 def admit_groups() -> Operation[WriteResult]:
@@ -29,6 +29,7 @@ def admit_groups() -> Operation[WriteResult]:
     return WriteResult(count, lanes=lane_heads(lanes))
 
 
-def forget_starts() -> Operation[None]:
-    while (yield from run_call("_forget_group_starts", MAX_FORGOTTEN)):
+def clean_up_groups() -> Operation[None]:
+    while (yield from run_call("_forget_group_starts", MAX_FORGOTTEN_STARTS)):
         pass
+    yield call("_forget_group_lines", MAX_FORGOTTEN_LINES)

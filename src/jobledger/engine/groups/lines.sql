@@ -91,6 +91,26 @@ begin
     from unnest(later) with ordinality where ordinality > 1 or starts > 1;
 end $$;
 
+-- One page of an `all_changed` notice: the task's blocked groups among the next `max_rows` turns of all tasks.
+-- If there are more turns, it leaves a notice for the next page.
+create function _page_blocked_groups(
+    task_name text, after_name text, max_rows integer, out names text[], out has_more boolean
+) language plpgsql as $$
+declare
+    last_name text;
+begin
+    select array_agg(group_name) filter (where task = task_name and blocked_by is not null), max(group_name),
+        count(*) = max_rows
+    into names, last_name, has_more from (
+        select group_name, task, blocked_by from _group_turn where group_name > after_name collate "C"
+        order by group_name limit max_rows) page;
+    if has_more then
+        -- The page may have ended before this group's turn in the task.
+        names := names || last_name;
+        insert into _group_notice (kind, task, group_name) values ('all_changed', task_name, last_name);
+    end if;
+end $$;
+
 -- Acts on the task's notices from `first_id` on, and on its due timers. The caller has its lock.
 -- Returns how many of both mattered, or `max_rows` if there may be more.
 create function _update_lines(task_name text, first_id bigint, max_rows integer) returns integer
@@ -102,17 +122,20 @@ declare
     changed text[];
     released _group_notice[];
     returning_turns _group_notice[];
-    notices integer;
+    all_changed_after text;
+    page record;
+    has_more boolean;
 begin
-    with heard as (
+    with taken as (
         delete from _group_notice n where ctid = any(array(
             select ctid from _group_notice where task = task_name and id >= first_id order by task, id limit max_rows))
         returning n as notice, kind, group_name
     )
     select array_agg(notice) filter (where kind = 'ready'), array_agg(group_name) filter (where kind = 'ended'),
         array_agg(group_name) filter (where kind in ('changed', 'released')),
-        array_agg(notice) filter (where kind = 'released'), count(*)
-    into arrived, ended, changed, released, notices from heard;
+        array_agg(notice) filter (where kind = 'released'),
+        min(coalesce(group_name, '')) filter (where kind = 'all_changed'), count(*) = max_rows
+    into arrived, ended, changed, released, all_changed_after, has_more from taken;
     if released is not null then
         perform _refund_start(notice) from unnest(released) notice;
     end if;
@@ -123,12 +146,14 @@ begin
         -- A line that a claim has yet to commit still shows as a notice.
         insert into _group_notice (kind, task, group_name)
         select 'changed', task, name
-        from unnest(changed) name, (select task from _group_line union select task from _group_work) grouped
+        from unnest(changed) name, (
+            select task from _group_line union select task from _group_work union select t.name from _task t) grouped
         where task <> '';
     end if;
-    if array_position(changed, null) is not null then
-        insert into _group_notice (kind, task, group_name)
-        select 'changed', task, group_name from _group_turn where task = task_name and blocked_by is not null;
+    if all_changed_after is not null then
+        page := _page_blocked_groups(task_name, all_changed_after, max_rows);
+        changed := changed || page.names;
+        has_more := has_more or page.has_more;
     end if;
 
     returning_turns := array(
@@ -143,7 +168,7 @@ begin
     if returning_turns <> '{}' then
         perform _join_lines(task_name, returning_turns, true);
     end if;
-    return case when notices = max_rows then max_rows
+    return case when has_more then max_rows
         else coalesce(cardinality(arrived), 0) + coalesce(cardinality(changed), 0) + cardinality(returning_turns) end;
 end $$;
 
@@ -218,11 +243,32 @@ begin
         update _group_start set at = asked_at, expires_at = asked_at + (expires_at - at)
         where task = task_name and at > asked_at;
         update _group_line set served_at = asked_at where task = task_name;
-        insert into _group_notice (kind, task) values ('changed', task_name);
+        insert into _group_notice (kind, task) values ('all_changed', task_name);
     end loop;
     delete from _group_start where ctid = any(array(
         select ctid from _group_start where expires_at < asked_at order by expires_at limit max_rows
         for update skip locked));
     get diagnostics forgotten = row_count;
     return forgotten = max_rows;
+end $$;
+
+-- Deletes lines that have been empty and unused for an hour. A line stays while a limit blocks one of its
+-- groups, for `_is_work_coming`. A paused group makes its line again when it is resumed.
+create function _forget_group_lines(max_rows integer) returns void language plpgsql @entry as $$
+declare
+    used_by timestamptz := _now() - interval '1 hour';
+    unused _group_line;
+begin
+    for unused in
+        select * from _group_line l
+        where rank is null and served_at < used_by and not exists (
+            select from _group_turn t
+            where t.task = l.task and t.queue = l.queue and t.needs = l.needs and blocked_until is not null
+            order by t.task, blocked_until offset 0)
+        limit max_rows
+    loop
+        continue when not _try_lock('limit ' || unused.task);
+        delete from _group_line
+        where task = unused.task and queue = unused.queue and needs = unused.needs and rank is null and served_at < used_by;
+    end loop;
 end $$;

@@ -85,7 +85,7 @@ begin
     ), gone as (
         delete from _outbox e using chain where e.ctid = chain.outbox_row
         returning row(
-            e.job_id, 0, e.task, e.queue, e.key, e.on_busy, e.batch_id, 0, 0, 0, 0, null, null,
+            e.job_id, 0, e.task, e.queue, e.key, e.on_busy, e.batch_id, 0, 0, 0, 0, 0, null, null,
             chain.target, chain.result, chain.error, null, null)::_moved_job as job
     )
     select array_agg(job) into merged from gone;

@@ -3,15 +3,15 @@
 -- Exactly one row for each job. `source` is the table that it is in.
 create view _job_state as
 select job_id, 'outbox' as source, case when waits_for is null then stage::text else 'suspended' end as stage,
-    'pending' as state, revision, generation, failures, crashes, deaths, interruptions,
+    'pending' as state, revision, generation, failures, crashes, deaths, interruptions, snoozes,
     null::uuid as incarnation, null::bigint as sequence, null::text as stop
 from _outbox
 union all
 select job_id, 'live_run', null, 'pending', revision, generation, failures, crashes, deaths,
-    interruptions, incarnation, sequence, stop
+    interruptions, snoozes, incarnation, sequence, stop
 from _live_run
 union all
-select job_id, 'outcome', null, state, revision, generation, failures, crashes, 0, 0, null, null, null
+select job_id, 'outcome', null, state, revision, generation, failures, crashes, 0, 0, 0, null, null, null
 from _outcome;
 
 -- A job follows its task's options as the incarnation of its latest run declared them. One that has
@@ -41,15 +41,15 @@ begin
         left join lateral (select * from _live_run where job_id = i.id offset 0) live on true
     )
     select array_agg(job_id), array_agg(sequence), 'live_run', null, 'pending', revision, generation,
-        array[failures, crashes, deaths, interruptions], _task_options(task, incarnation), has_children, incarnation,
-        (select i.ended_by from _incarnation i where i.id = incarnation), stop, seq, agent, delivery,
+        array[failures, crashes, deaths, interruptions, snoozes], _task_options(task, incarnation), has_children,
+        incarnation, (select i.ended_by from _incarnation i where i.id = incarnation), stop, seq, agent, delivery,
         resource, recovery, mismatches, host::text
     from asked where job_id is not null
-    group by incarnation, task, revision, generation, failures, crashes, deaths, interruptions, stop,
+    group by incarnation, task, revision, generation, failures, crashes, deaths, interruptions, snoozes, stop,
         seq, agent, delivery, resource, recovery, mismatches, host::text, has_children
     union all
     select array_agg(s.job_id), array_agg(s.sequence), s.source, s.stage, s.state, s.revision,
-        s.generation, array[s.failures, s.crashes, s.deaths, s.interruptions],
+        s.generation, array[s.failures, s.crashes, s.deaths, s.interruptions, s.snoozes],
         _task_options(j.task, last_run.incarnation), has_children, null, null, null, null, null, null,
         null, null, null, null
     from asked
@@ -60,5 +60,5 @@ begin
         order by generation desc limit 1) last_run on true
     where asked.job_id is null
     group by s.source, s.stage, s.state, s.revision, s.generation, s.failures, s.crashes, s.deaths,
-        s.interruptions, j.task, last_run.incarnation, has_children;
+        s.interruptions, s.snoozes, j.task, last_run.incarnation, has_children;
 end $$;

@@ -8,7 +8,7 @@ create type _decision as (
     -- Where the jobs go: live_run, outbox or outcome. `stage` is null for a job that is to run again.
     target text, stage _stage, state text, reason text, hold_key boolean, earliest float8,
     latest float8, needs smallint, stop text, ask_to_stop boolean,
-    failures integer, crashes integer, deaths integer, interruptions integer,
+    failures integer, crashes integer, deaths integer, interruptions integer, snoozes integer,
     -- The run's end, and its session. `run_error` replaces the result or error that it reported.
     run_outcome text, run_error text, generation bigint, seq bigint, agent _agent_phase,
     delivery _delivery_phase, resource _resource_phase, recovery _recovery_phase, mismatches integer,
@@ -18,7 +18,7 @@ create type _decision as (
 -- A job between the table that it left and the one that it goes to.
 create type _moved_job as (
     job_id bigint, generation bigint, task text, queue text, key text, on_busy text, batch_id bigint,
-    failures integer, crashes integer, deaths integer, interruptions integer, sequence bigint,
+    failures integer, crashes integer, deaths integer, interruptions integer, snoozes integer, sequence bigint,
     started_at timestamptz, merged_into bigint, result text, error text, min_wait float8, due_at timestamptz
 );
 
@@ -47,7 +47,7 @@ begin
                 then _try_lock_merged_jobs(s.job_id) else true end
             returning s.group_limited, s.group_name, s.task, row(
                 s.job_id, s.generation, s.task, s.queue, s.key, s.on_busy, s.batch_id, s.failures,
-                s.crashes, s.deaths, s.interruptions, s.sequence, s.started_at, null,
+                s.crashes, s.deaths, s.interruptions, s.snoozes, s.sequence, s.started_at, null,
                 nullif(i.result, ''), nullif(i.error, ''), i.min_wait, s.due_at)::_moved_job as job
         ), freed as (
             insert into _group_notice (kind, task, group_name, claimed_at)
@@ -83,7 +83,7 @@ begin
                 then _try_lock_merged_jobs(e.job_id) else true end
             returning row(
                 e.job_id, e.generation, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.failures,
-                e.crashes, e.deaths, e.interruptions, null, null, coalesce(i.merge_target, e.merged_into),
+                e.crashes, e.deaths, e.interruptions, e.snoozes, null, null, coalesce(i.merge_target, e.merged_into),
                 null, nullif(i.error, ''), null, null)::_moved_job as job
         )
         select array_agg(job) into taken from gone;
@@ -97,7 +97,7 @@ begin
             where o.ctid = unchanged.ctid
             returning o.*, row(
                 o.job_id, o.generation, j.task, j.queue, _turn_key(j.kind, j.key), null, j.batch_id,
-                0, 0, 0, 0, null, null, null, null, null, null, null)::_moved_job as job
+                0, 0, 0, 0, 0, null, null, null, null, null, null, null)::_moved_job as job
         ), remembered as (
             insert into _past_run (
                 job_id, generation, ended_at, incarnation, sequence, seq, started_at, agent,
@@ -128,12 +128,12 @@ begin
         from unnest(jobs) where sequence is not null
     ), queued as (
         insert into _outbox (
-            job_id, generation, revision, failures, crashes, deaths, interruptions, position, due_at,
+            job_id, generation, revision, failures, crashes, deaths, interruptions, snoozes, position, due_at,
             merged_into, stage, waits_for, rank, size, needs, bounded, task, queue, key, on_busy, batch_id, wake,
             group_name, expires_at, stop_reason)
         select m.job_id, coalesce(d.generation, m.generation), d.revision + 1,
             coalesce(d.failures, m.failures), coalesce(d.crashes, m.crashes),
-            coalesce(d.deaths, m.deaths), coalesce(d.interruptions, m.interruptions),
+            coalesce(d.deaths, m.deaths), coalesce(d.interruptions, m.interruptions), coalesce(d.snoozes, m.snoozes),
             -- One that has lost its turn goes behind the others on its key.
             case when t.has_turn then m.job_id else nextval('_job_id_seq') end,
             coalesce(w.until, ended + make_interval(secs => t.delay)), case when d.stage = 'merged' then m.merged_into end,

@@ -77,7 +77,8 @@ create table _outbox (
     stop_reason text,
     group_name text collate "C",
     -- For a timer with a `max_delay`: see admit/debounce.sql.
-    wake_by timestamptz
+    wake_by timestamptz,
+    snoozes integer not null default 0
 ) with (@busy);
 create index _outbox_bounded on _outbox (queue) where bounded;
 
