@@ -3,7 +3,7 @@ from datetime import timedelta
 
 import pytest
 
-from jobledger import JobNotFound, current_run
+from jobledger import JobNotFound, current_run, testing
 from jobledger.admin import retention
 from jobledger.engine.settle.lookups import RELEASE
 from jobledger.testing import advance
@@ -138,6 +138,42 @@ def test_members_wait_for_their_final_job(ledger, sql, prune, echo, drain):
     advance(ledger, timedelta(days=31))
     prune()
     assert sql("table batches") == sql("select 1 from _batch_request") == []
+
+
+def test_jobs_that_wait_for_each_other_go_together(ledger, sql, prune, echo):
+    @ledger.task
+    def parent():
+        run = current_run()
+        run.gather("all", [echo.using(depends_on=[run.job_id]).request() for _ in range(7)])
+
+    job = parent.submit()
+    testing.drain(ledger)
+    job.cancel()
+    advance(ledger, 3600)
+    young = echo.using(depends_on=[job.id + 7]).submit()
+    young.cancel()
+    assert sql("select state, count(*) from jobs group by state") == [("cancelled", 9)]
+    # It may be retried, and so keeps its prerequisite, that job's own, and their children.
+    assert prune(1800) == 0
+    assert prune(dry_run=True) == prune() == 9
+    assert ids(sql) == []
+
+
+@pytest.mark.parametrize(("length", "chunk"), [(7, 3), (250, 60)])
+def test_one_prune_takes_a_whole_chain(ledger, sql, prune, tune, length, chunk):
+    tune(prune_chunk=chunk)
+    sql(f"""do $$ declare last bigint := submit('t'); begin
+        for n in 2..{length} loop last := submit('t', depends_on => array[last]); end loop;
+        perform _repair_jobs('cancel', array(select id from _job), null, null); end $$""")
+    assert prune() == length
+
+
+def test_members_go_with_a_final_job_that_did_not_succeed(ledger, prune, echo, broken):
+    batch = ledger.batch("b")
+    batch.add([echo.request(str(n)) for n in range(4)])
+    batch.seal(broken.request())
+    testing.drain(ledger, raise_errors=False)
+    assert prune(dry_run=True) == prune() == 5
 
 
 def test_a_pruned_batch_does_not_pass_for_a_whole_one(ledger, prune, echo, broken, drain):

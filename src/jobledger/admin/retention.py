@@ -65,15 +65,25 @@ class Retention(Queries):
         params = states, check_seconds("the age", older_than), dry_run, *check_audit(why, who)
         begin = Query("select {schema}._begin_prune(%s, %s, %s, %s, %s)::text", params)
         ((cutoffs,),) = self._execute(begin)
-        total, after = 0, 0
-        while after is not None:
-            chunk = call("_prune_jobs", cutoffs, tuning.prune_chunk, dry_run, after)
-            ((after, pruned, _),) = self._execute_and_rest(chunk)
+        total, may_be_more = 0, True
+        while may_be_more:
+            pruned, needed = self._prune_once(cutoffs, dry_run)
             total += pruned
+            # A job that was kept may have been needed only by jobs that went after it.
+            may_be_more = pruned > 0 and needed > 0 and not dry_run
         for cleanup in call("_prune_other", cutoffs, tuning.prune_chunk), call("_expire_event_ids"):
             while not dry_run and self._execute_and_rest(cleanup)[0][0]:
                 pass
         return total
+
+    def _prune_once(self, cutoffs: str, dry_run: bool) -> tuple[int, int]:
+        """One pass. Counts the jobs that it pruned, and the old ones that others still needed."""
+        all_pruned, all_needed, after = 0, 0, 0
+        while after is not None:
+            chunk = call("_prune_jobs", cutoffs, tuning.prune_chunk, dry_run, after)
+            ((after, pruned, _, needed),) = self._execute_and_rest(chunk)
+            all_pruned, all_needed = all_pruned + pruned, all_needed + needed
+        return all_pruned, all_needed
 
     def _execute_and_rest(self, query: Query) -> Rows:
         """Rest twice as long as it took, to leave the relays most of even a small database."""

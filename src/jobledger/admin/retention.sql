@@ -46,36 +46,80 @@ begin
     delete from @each(pruned_with_job) where job_id = any(ids);
 end $$;
 
--- Looks at the next `max_rows` settled jobs, and prunes those that settled before their state's cutoff.
--- `after` comes back null once the rest are too young. This needs no index by age, which every
--- settling would pay for: a job is accepted before it settles, and IDs rise with time.
-create function _prune_jobs(
-    cutoffs jsonb, max_rows integer, dry_run boolean, inout after bigint, out pruned integer, out spared integer
-) language plpgsql @entry as $$
+-- Locks and returns those of the jobs that settled before their state's cutoff, and keep no key.
+create function _lock_old_jobs(ids bigint[], cutoffs jsonb) returns bigint[] language plpgsql as $$
 declare
     done_by timestamptz := cutoffs ->> 'done';
     failed_by timestamptz := cutoffs ->> 'failed';
     cancelled_by timestamptz := cutoffs ->> 'cancelled';
-    latest timestamptz := greatest(done_by, failed_by, cancelled_by);
-    seen integer;
-    earliest timestamptz;
-    old tid[];
-    ids bigint[];
 begin
-    select count(*), max(job_id), min(settled_at), array_agg(ctid) filter (where settled_at
-        < case state when 'done' then done_by when 'failed' then failed_by else cancelled_by end)
-    into seen, after, earliest, old
-    from (select ctid, job_id, state, settled_at from _outcome where job_id > after order by job_id limit max_rows) o;
-
-    ids := array(
+    return array(
         select j.id
-        from (select job_id from _outcome where ctid = any(old) for update skip locked) o,
+        from (
+            select job_id from _outcome where job_id = any(ids)
+                and settled_at < case state when 'done' then done_by when 'failed' then failed_by else cancelled_by end
+            for update skip locked) o,
             -- A caller that sends to the job, or depends on it, has locked this row.
             lateral (select id, key from _job where id = o.job_id for update skip locked) j
         where j.key is null or not exists (select from _key_owner where key = j.key and job_id = j.id offset 0));
-    ids := array(select unnest(ids) except select unnest(@each(jobs_needed)(ids)));
-    pruned := cardinality(ids);
-    spared := seen - pruned;
+end $$;
+
+-- Of these old jobs and the old jobs that need them, returns those that no remaining job needs. So a family,
+-- or jobs that wait for each other, go together. A job is kept if the search stops short of those that need it.
+create function _find_unneeded_jobs(old bigint[], cutoffs jsonb) returns bigint[] language plpgsql as $$
+declare
+    max_needs constant integer := 25000;
+    examined bigint[] := '{}';
+    needs _job_need[] := '{}';
+    new_needs _job_need[];
+    -- For each job, those that it needs. The key 0 has those that must be kept in any case.
+    needed jsonb;
+begin
+    for depth in 1..100 loop
+        new_needs := '{}'::_job_need[]
+            || array(select n from @each(jobs_needed)(old, max_needs - cardinality(needs)) n)
+        ;
+        examined := examined || old;
+        needs := needs || new_needs;
+        exit when new_needs = '{}';
+        old := _lock_old_jobs(array(select needed_by from unnest(new_needs) except select unnest(examined)), cutoffs);
+    end loop;
+    select jsonb_object_agg(coalesce(needed_by, 0), job_ids) into needed
+    from (select needed_by, array_agg(job_id) as job_ids from unnest(needs) group by needed_by) n;
+    return array(
+        with recursive kept (id) as (
+            (select coalesce(needed_by, 0) from unnest(needs) except select unnest(examined))
+            union
+            select each_id::bigint from kept, jsonb_array_elements_text(needed -> id::text) each_id
+        )
+        select unnest(examined) except select id from kept);
+end $$;
+
+-- Looks at the next `max_rows` settled jobs, and prunes those that settled before their state's cutoff.
+-- `after` comes back null once the rest are too young. This needs no index by age, which every
+-- settling would pay for: a job is accepted before it settles, and IDs rise with time.
+-- `needed` counts the old jobs that were kept for another job's sake.
+create function _prune_jobs(
+    cutoffs jsonb, max_rows integer, dry_run boolean, inout after bigint, out pruned integer, out spared integer,
+    out needed integer
+) language plpgsql @entry as $$
+declare
+    latest timestamptz := (select max(value::timestamptz) from jsonb_each_text(cutoffs));
+    seen integer;
+    earliest timestamptz;
+    old bigint[];
+    ids bigint[];
+begin
+    select count(*), max(job_id), min(settled_at), array_agg(job_id) filter (where settled_at < latest and cutoffs ? state)
+    into seen, after, earliest, old
+    from (select job_id, state, settled_at from _outcome where job_id > after order by job_id limit max_rows) o;
+
+    old := _lock_old_jobs(old, cutoffs);
+    ids := _find_unneeded_jobs(old, cutoffs);
+    needed := (select count(*) from (select unnest(old) except select unnest(ids)) kept);
+    spared := seen - cardinality(old) + needed;
+    -- A dry run deletes nothing, so it counts each job only in that job's own chunk.
+    pruned := case when dry_run then seen - spared else cardinality(ids) end;
     if seen < max_rows or earliest >= latest and (select accepted_at from _job where id = after) >= latest then
         after := null;
     end if;

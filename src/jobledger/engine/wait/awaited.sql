@@ -142,14 +142,33 @@ end $$;
 create function _orphan_reason() returns text language sql immutable
 return 'its parent was cancelled';
 
-create function _find_awaited_jobs(ids bigint[]) returns bigint[] language plpgsql stable @on(jobs_needed) as $$
+-- What a `jobs_needed` hook returns: the job must be kept for as long as `needed_by` is. If that is null,
+-- the job must be kept in any case.
+create type _job_need as (job_id bigint, needed_by bigint);
+
+-- A job is needed by each job that waits for it and is not done, since that one may be retried. Past
+-- `max_rows` of those, a job is simply kept.
+create function _find_awaited_jobs(ids bigint[], max_rows integer) returns setof _job_need
+language plpgsql stable @on(jobs_needed) as $$
+declare
+    awaited bigint;
+    waiters bigint[];
 begin
-    return array(
+    for awaited in
         select id from unnest(ids) as i (id)
-        where (select exists (select from _awaited_job)) and exists (
-            select from _awaited_job a where awaited_id = i.id
+        where (select exists (select from _awaited_job)) and exists (select from _awaited_job where awaited_id = i.id offset 0)
+    loop
+        waiters := array(
+            select job_id from _awaited_job a
+            where awaited_id = awaited
                 and not exists (select from _outcome where job_id = a.job_id and state = 'done' offset 0)
-            offset 0));
+            order by awaited_id, job_id limit greatest(max_rows, 0) + 1);
+        max_rows := max_rows - cardinality(waiters);
+        if max_rows < 0 and waiters <> '{}' then
+            waiters := '{null}';
+        end if;
+        return query select awaited, unnest(waiters);
+    end loop;
 end $$;
 
 create view awaited_jobs as

@@ -115,11 +115,13 @@ select id, coalesce(finished_at, cancelled_at) as ended_at, final_job_id from _b
 where (finished_at is not null or cancelled_at is not null and final_options is null)
     and not exists (select from _job_state where job_id = b.final_job_id and state <> 'done' offset 0);
 
-create function _find_needed_members(ids bigint[]) returns bigint[] language plpgsql stable @on(jobs_needed) as $$
+create function _find_needed_members(ids bigint[], max_rows integer) returns setof _job_need
+language plpgsql stable @on(jobs_needed) as $$
 begin
-    return array(
-        select i.id from unnest(ids) as i (id), lateral (select batch_id from _job where id = i.id offset 0) j
-        where j.batch_id is not null and not exists (select from _closed_batch where id = j.batch_id offset 0));
+    return query
+    select i.id, (select final_job_id from _batch where id = j.batch_id and finished_at is not null)
+    from unnest(ids) as i (id), lateral (select batch_id from _job where id = i.id offset 0) j
+    where j.batch_id is not null and not exists (select from _closed_batch where id = j.batch_id offset 0);
 end $$;
 
 -- Deletes part of one batch whose jobs are all gone. Its name makes a repeat harmless, as an event ID
