@@ -88,6 +88,16 @@ print([job.result(0) for job in [*reads, forked]])"""
         assert project.sql("select error from jobledger.runs where outcome <> 'done'") == []
 
 
+def test_assume_role_owns_the_ledger_behind_pgbouncer(new_database, tmp_path):
+    with PgBouncer(tmp_path, new_database()) as bouncer, closing(Project(bouncer.url)) as project:
+        settings = "DATABASES['default']['OPTIONS']['assume_role'] = 'pg_monitor'"
+        project.environment["MORE_SETTINGS"] = settings
+        project.sql(f"grant create on database {project.environment['PGDATABASE']} to pg_monitor")
+        project.run("migrate")
+        owner = "select tableowner from pg_tables where tablename = 'jobledger_version'"
+        assert project.sql(owner) == [("pg_monitor",)]
+
+
 def test_the_ledger_follows_the_settings(project, tmp_path):
     project.environment["ROWS"] = str(rows := tmp_path / "rows.jsonl")
     rows.write_text('{"text": "from a file"}\n')

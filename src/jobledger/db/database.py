@@ -137,10 +137,10 @@ class Database:
     def async_connection(self, tag: str = "", timeout: float = 60) -> AsyncLedgerConnection:
         return AsyncLedgerConnection(self.address, self.sql_schema, tag, timeout, self.pooled)
 
-    def migrate(self) -> None:
+    def migrate(self, role: str | None = None) -> None:
         from jobledger.db.migrate import migrate
 
-        migrate(self.address, self.schema, self.release)
+        migrate(self.address, self.schema, self.release, role)
 
     def check(self, lock_timeout: float = 0.0) -> None:
         """Make sure of the schema on a connection of our own, where an error harms no caller."""

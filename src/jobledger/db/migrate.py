@@ -30,6 +30,8 @@ VERSION_TABLE = "jobledger_version"
 # soon, lets them through, and tries again.
 LOCK_TIMEOUT, RETRY_AFTER = "100ms", 0.5
 
+_SET_ROLE = text("select set_config('role', :role, true)")
+
 # Each other transaction that has a lock on one of the ledger's tables or views.
 _FIND_HOLDERS = """
 select virtualtransaction,
@@ -60,10 +62,19 @@ def engine_for(address: Address) -> Engine:
     )
 
 
-def migrate(address: Address, schema: str, release: Release) -> None:
-    """In short transactions of its own."""
+def migrate(address: Address, schema: str, release: Release, role: str | None = None) -> None:
+    """Migrate in short transactions of its own. `role` becomes the owner of a new ledger."""
     with engine_for(address).connect() as connection:
-        _run_stages(connection, schema, release, connection.begin)
+
+        @contextmanager
+        def begin() -> Iterator[None]:
+            with connection.begin():
+                if role:
+                    # For each transaction, since a pooler refuses a role as a connection option.
+                    connection.execute(_SET_ROLE, {"role": role})
+                yield
+
+        _run_stages(connection, schema, release, begin)
 
 
 def upgrade(connection: Connection, schema: str, release: Release) -> None:

@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from psycopg import IsolationLevel
 
-from jobledger.db.libpq_settings import from_arguments, with_setting
+from jobledger.db.libpq_settings import from_arguments
 from jobledger.errors import InvalidRequest
 
 _NAMES = ("schema", "require_tx", "max_value_bytes", "max_value_depth", "modules")
@@ -36,12 +36,9 @@ def connection_settings() -> dict[str, str]:
     return from_arguments([], wrapper.get_connection_params())
 
 
-def owner_settings() -> dict[str, str]:
-    """The same for migrating, so that `assume_role` owns the ledger as it does Django's tables."""
-    found = connection_settings()
-    if role := _options().get("assume_role"):
-        found["options"] = with_setting(found, "role", role)
-    return found
+def owner_role() -> str | None:
+    """`assume_role`, which owns the ledger as it does Django's tables."""
+    return _options().get("assume_role")
 
 
 def isolation_level() -> str:

@@ -62,5 +62,5 @@ def _on_connection(connection: Any, **_: Any) -> None:
 def migrate(using: str = DEFAULT_DB_ALIAS, **_: Any) -> None:
     """Before Django's own migrations, since one of those may submit jobs."""
     if using == DEFAULT_DB_ALIAS:
-        with closing(Ledger(cast(Any, configuration.owner_settings()), ledger.schema)) as owners:
-            owners.migrate()
+        with closing(Ledger(cast(Any, configuration.connection_settings()), ledger.schema)) as own:
+            own._database.migrate(configuration.owner_role())
