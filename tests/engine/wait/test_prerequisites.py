@@ -1,5 +1,6 @@
 """`depends_on`."""
 
+from contextlib import closing
 from types import SimpleNamespace
 
 import psycopg
@@ -89,7 +90,7 @@ def test_bad_prerequisites_are_refused_and_the_transaction_goes_on(note, connect
 
 
 def test_a_job_of_another_database_is_refused_though_its_id_exists(ledger, note, new_database):
-    other = ledger.on(new_database())
+    other = ledger.on(url := new_database())
     other.migrate()
     here, there = note.submit("here"), note.using(ledger=other).submit("there")
     assert here.id == there.id
@@ -97,6 +98,17 @@ def test_a_job_of_another_database_is_refused_though_its_id_exists(ledger, note,
         ledger.submit_many([note.using(depends_on=[there]).request("a")])
     other.submit_many([note.using(depends_on=[there]).request("a")])
     other.close()
+
+    with closing(Ledger(url, ledger.schema)) as never_connected:
+        dependant = note.using(depends_on=[never_connected.job(there.id)])
+    with pytest.raises(InvalidRequest, match="a job of another database"):
+        dependant.submit("b")
+    other.submit_many([dependant.request("b")])
+    other.close()
+
+    ledger.configure(url)
+    with pytest.raises(JobNotFound, match="before configure"):
+        note.using(depends_on=[here])
 
 
 def test_a_batch_knows_a_dependant_however_its_prerequisite_is_given(ledger, note, run_all):

@@ -107,7 +107,7 @@ def _prerequisites(value: Any) -> dict[str, Any]:
         )
     ids = set(map(_prerequisite_id, listed))
     stores = {job._store for job in listed if hasattr(job, "_store")}
-    ledgers = {_ledger_of(store) for store in stores if store.database.ledger_id}
+    ledgers = set(map(_ledger_of, stores))
     return {"depends_on": sorted(ids), "depends_on_ledgers": sorted(ledgers)}
 
 
@@ -117,10 +117,13 @@ def _prerequisite_id(job: Any) -> int:
         raise InvalidRequest(
             f"depends_on takes jobs, their snapshots or their IDs, not a {type(job).__name__}"
         )
+    getattr(job, "_receipt", None)  # Raises if `configure` has since named another database.
     return check_id("a job in depends_on", getattr(job, "id", job))
 
 
 def _ledger_of(store: Store) -> str:
+    if not store.database.ledger_id:
+        store.database.check()  # Only the database can say which ledger it is.
     return f"{store.database.ledger_id} {store.database.identity.name}"
 
 
