@@ -1,5 +1,6 @@
 """Joins the ledger's transactions to Django's, for submits and for handlers."""
 
+import inspect
 import re
 import threading
 from collections.abc import Awaitable, Callable
@@ -8,7 +9,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from jobledger.django.testing import is_testing
@@ -113,6 +114,13 @@ class DjangoHost:
 
     async def call(self, function: Callable[[], T]) -> T:
         return await sync_to_async(function)()
+
+    def make_blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            value = function(*args, **kwargs)
+            return await value if inspect.isawaitable(value) else value
+
+        return async_to_sync(awaited)
 
     async def enclose(self, called: Awaitable[T]) -> T:
         """Each has its own thread for `sync_to_async`, as a request has. On a shared one, a query

@@ -13,10 +13,12 @@ from django.db.backends.postgresql.base import DatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.db.utils import load_backend
 from django.utils.asyncio import async_unsafe
+from sqlalchemy import Connection
 
 from jobledger.db.greenlets import wait_on_loop
 from jobledger.db.runs.lent_connection import LentConnection
 from jobledger.django.host import close_connections, in_callbacks
+from jobledger.django.rollbacks import Callback, RollbackWatch
 from jobledger.errors import Fail, LedgerError
 from jobledger.relay.execution import Execution, Scope, inner_scope
 
@@ -50,6 +52,8 @@ class ScopeWrappers:
         self._by_thread: dict[threading.Thread, RunWrapper] = {}
         self.turn = _Turn()
         self.is_connected = False
+        self._connection: Connection
+        self._rollbacks: RollbackWatch | None = None
 
     def for_thread(self, observed: Any) -> "RunWrapper":
         """`observed` is a test's wrapper, whose `assertNumQueries` is to count these queries."""
@@ -92,10 +96,26 @@ class ScopeWrappers:
         opened = execution.transaction(execution.spec.is_async)
         opened.borrower, self.is_connected = self, True
         lent = opened.lend(execution.loop, params["context"], params["cursor_factory"])
+        self._connection = opened.connection()
         lent.lock = self.turn  # type: ignore[assignment]
         return lent
 
+    def guard_callback(self, function: Any) -> Callback:
+        """Wrap an `on_commit` function, so that a rollback through `run.db` cancels it."""
+        if not callable(function):
+            raise TypeError("on_commit() takes a function")
+        self._rollbacks = self._rollbacks or RollbackWatch(self._connection)
+        return self._rollbacks.add(function)
+
+    def after_rollback(self) -> None:
+        """The rollback may have undone the role and settings that Django gave the connection."""
+        for wrapper in list(self._by_thread.values()):
+            if not wrapper.savepoint_ids:
+                wrapper.connection = None
+
     def before_commit(self) -> None:
+        if self._rollbacks:
+            self._rollbacks.stop()
         for wrapper in list(self._by_thread.values()):
             if wrapper.needs_rollback or (wrapper.connection and wrapper.connection.has_failed):
                 raise LedgerError(
@@ -169,7 +189,7 @@ class RunWrapper(DatabaseWrapper):
     def on_commit(self, func: Any, robust: bool = False) -> None:
         self.scope.check_open()
         self.ensure_connection()  # Without a transaction, the run would have no commit to follow.
-        super().on_commit(func, robust)
+        super().on_commit(self.scope.guard_callback(func), robust)
 
     def set_rollback(self, rollback: bool) -> None:
         self.ensure_connection()

@@ -90,6 +90,9 @@ class Host(Protocol):
     async def call(self, function: Callable[[], T]) -> T:
         """Call it on the thread that has the caller's transaction."""
 
+    def make_blocking(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For use inside `call`: the function, with any awaitable that it returns awaited."""
+
     async def enclose(self, called: Awaitable[T]) -> T:
         """Await an async handler or step."""
 

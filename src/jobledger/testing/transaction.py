@@ -119,8 +119,9 @@ class _RunSavepoint(SessionTransaction):
     def _commit_behind(self, fence: Operation[object]) -> None:
         self._settings.restore()
         drive(fence, self._test.execute)
-        if self._savepoint is not None:
-            self._savepoint.commit()
+        # After the handler's own `commit()`, its session has a savepoint inside the run's.
+        while self._savepoint is not None and self._savepoint.is_active:
+            (self._test.connection.get_nested_transaction() or self._savepoint).commit()
 
     def _inspect(self, query: Any, params: Any) -> None:
         check_statement(query)

@@ -16,6 +16,7 @@ _FIXED = {"join_transaction_mode": "rollback_only", "expire_on_commit": False}
 class Owner(Protocol):
     # A write that it has put off until it has a connection.
     first: Any
+    borrower: Any
 
     def connection(self) -> Connection: ...
     def check_current(self) -> None: ...
@@ -36,8 +37,12 @@ class RunSession(Session):
         super().commit()
 
     def rollback(self) -> None:
-        self.run_transaction.first = None
+        self.run_transaction.first, borrower = None, self.run_transaction.borrower
+        if borrower and self.is_active:
+            self.connection()  # A session that has made no query would roll nothing back.
         super().rollback()
+        if borrower:
+            borrower.after_rollback()
 
     def flush_for_commit(self) -> bool:
         """True if that was all that `commit` would do, which takes longer."""

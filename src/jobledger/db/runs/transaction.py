@@ -51,6 +51,9 @@ class Borrower(Protocol):
     def before_commit(self) -> None:
         """Raises to refuse the commit."""
 
+    def after_rollback(self) -> None:
+        """Called after the handler's own `rollback()` of the session."""
+
     def after_commit(self) -> None:
         """Called once the connection has been given back."""
 

@@ -50,6 +50,10 @@ class Step(Scope):
                 self.opened.close()
 
     async def acall(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._execution.spec.is_async and (host := self._execution.store.host):
+            # A host may run an async task inside a def handler, as django.tasks does.
+            self._function = host.make_blocking(self._function)
+            return await host.call(lambda: self.call(args, kwargs))
         execution, token = self._execution, inner_scope.set(self)
         try:
             if self._known.earlier is None:

@@ -1,55 +1,28 @@
-import asyncio
-import contextvars
-import threading
-from concurrent.futures import ThreadPoolExecutor
+"""The ORM in a run's transaction."""
+
 from contextlib import suppress
-from datetime import timedelta
 
 import pytest
 from asgiref.sync import sync_to_async
 from django.db import (
     DataError,
     IntegrityError,
-    OperationalError,
     close_old_connections,
     connection,
-    connections,
     transaction,
 )
-from django.db.backends.signals import connection_created
 from sqlalchemy import text
 from typing_extensions import TypedDict
 
-from jobledger import Fail, LedgerError, current_run
+from jobledger import Fail, current_run
 from jobledger.django import ledger
-from jobledger.testing import advance, drain
+from jobledger.testing import drain
 from tests.django.project.notes.models import Note
 from tests.django.project.notes.tasks import once, write
-from tests.waiting import wait_until
-
-BACKENDS = """select application_name from pg_stat_activity
-    where datname = current_database() and pid <> pg_backend_pid() and backend_type ~ 'client'"""
 
 
 class Row(TypedDict):
     text: str
-
-
-def as_async(function):
-    async def handler():
-        return await sync_to_async(function)()
-
-    return handler
-
-
-@pytest.fixture(params=["def", "async def"])
-def handler(request, task):
-    """Submits a job that calls the function: as its handler, or from an async one."""
-
-    def handler(function, **options):
-        return task(function if request.param == "def" else as_async(function), **options).submit()
-
-    return handler
 
 
 def test_writes_commit_with_the_result_or_not_at_all(either, handler, notes):
@@ -161,29 +134,6 @@ def test_psycopg_s_own_block_is_a_savepoint(commits, handler, notes):
     assert (job.snapshot().error, notes()) == ("Fail: after it", [])
 
 
-def test_a_wait_follows_reads_and_steps_but_no_other_write(either, task, notes):
-    @task
-    def blocking(writes: bool):
-        current_run().step("before", write, "step")
-        write("outside") if writes else Note.objects.count()
-        current_run().sleep("nap", 60)
-        write("after")
-
-    @task
-    async def awaiting(writes: bool):
-        await (Note.objects.acreate(text="outside") if writes else Note.objects.acount())
-        await current_run().asleep("nap", 60)
-        await Note.objects.acreate(text="after")
-
-    refused = [blocking.submit(True), awaiting.submit(True)]
-    blocking.submit(False), awaiting.submit(False)
-    drain(ledger, raise_errors=False)
-    advance(ledger, 60)
-    drain(ledger)
-    assert all("follows a write" in job.snapshot().error for job in refused)
-    assert notes() == ["after", "after", "step", "step"]
-
-
 def test_a_deferred_constraint_fails_the_run(commits, handler, notes):
     job = handler(lambda: Note.objects.create(text="orphan", parent_id=-1).id)
     drain(ledger, raise_errors=False)
@@ -208,21 +158,6 @@ def test_each_step_commits_by_itself(commits, task, notes):
     handler.submit()
     drain(ledger, raise_errors=False)
     assert notes() == ["after good", "good"]
-
-
-def test_more_steps_are_gathered_than_there_are_connections(commits, task, notes):
-    async def step(n):
-        await Note.objects.acreate(text="a")
-        await Note.objects.acreate(text="b")
-
-    @task(timeout=20)
-    async def handler():
-        await asyncio.gather(*(current_run().astep(f"step {n}", step, n) for n in range(6)))
-
-    job = handler.submit()
-    with ledger.relay(db_connections=2):
-        job.result(30)
-    assert notes() == ["a"] * 6 + ["b"] * 6
 
 
 def test_run_db_and_the_orm_share_the_transaction(either, task, notes):
@@ -256,146 +191,55 @@ def test_a_bulk_task_writes_once(either, notes, request):
     assert notes() == ["a", "c"]
 
 
-def test_threads_with_its_context_take_turns(commits, task, notes):
-    def work(n):
-        with suppress(KeyError), transaction.atomic():
-            write(str(n))
-            once.submit(f"job {n}")
-            {0: ""}[n % 2]
+def roll_back_all(db, work):
+    work("undone")
+    db.rollback()
+    work("kept")
 
-    @task
-    def handler():
-        with ThreadPoolExecutor(4) as threads:
-            futures = [threads.submit(contextvars.copy_context().run, work, n) for n in range(10)]
-        return [future.result() for future in futures]
 
-    handler.submit()
+def roll_back_after_a_commit(db, work):
+    work("kept")
+    db.commit()
+    db.execute(text("select 1"))
+    work("undone")
+    db.rollback()
+
+
+def roll_back_a_savepoint(db, work):
+    with db.begin_nested():
+        db.execute(text("select 1"))
+        work("kept")
+    with suppress(KeyError), db.begin_nested():
+        db.execute(text("select 1"))
+        with db.begin_nested():
+            db.execute(text("select 1"))
+            work("undone")
+        raise KeyError
+
+
+@pytest.mark.parametrize("undo", [roll_back_all, roll_back_after_a_commit, roll_back_a_savepoint])
+def test_run_db_undoes_writes_with_their_callbacks(either, task, notes, undo):
+    called = []
+
+    def work(word):
+        write(word)
+        transaction.on_commit(lambda: called.append(word))
+
+    task(lambda: undo(current_run().db, work)).submit()
     drain(ledger)
-    assert notes() == [*"02468", *(f"job {n}" for n in "02468")]
+    assert notes() == called == ["kept"]
 
 
-def test_a_connection_lost_in_atomic_stalls_no_other_thread(commits, task, sql, monkeypatch):
-    errors = []
-
-    @task
-    def handler():
-        if not errors:
-            with suppress(OperationalError), transaction.atomic():
-                sql("select pg_terminate_backend(pg_backend_pid())")
-            with ThreadPoolExecutor() as threads:
-                errors.append(threads.submit(contextvars.copy_context().run, write, "").exception())
-
-    monkeypatch.setattr("jobledger.django.run_wrapper.MAX_WAIT_FOR_TURN", 1)
-    handler.submit()
-    drain(ledger, raise_errors=False)
-    assert "connection was lost" in str(errors[0])
-
-
-def test_a_thread_that_outlives_its_run_is_refused(commits, task, notes):
-    over, errors = threading.Event(), []
-
-    def late():
-        write("in time")
-        began.set()
-        over.wait(20)
-        try:
-            write("late")
-        except LedgerError as error:
-            errors.append(error)
+def test_async_db_undoes_writes_with_their_callbacks(commits, task, notes):
+    called = []
 
     @task
     async def handler():
-        work = asyncio.ensure_future(sync_to_async(late)())
-        await asyncio.to_thread(began.wait, 20)
-        work.cancel()
-        raise Fail("given up")
+        await Note.objects.acreate(text="undone")
+        await sync_to_async(transaction.on_commit)(lambda: called.append("undone"))
+        await current_run().async_db.rollback()
+        await Note.objects.acreate(text="kept")
 
-    began = threading.Event()
     handler.submit()
-    drain(ledger, raise_errors=False)
-    over.set()
-    assert "is over" in str(wait_until(lambda: errors)[0])
-    assert notes() == []
-
-
-@pytest.mark.filterwarnings("error")
-def test_an_unfinished_iterator_is_harmless(commits, task):
-    kept = []
-
-    @task
-    def blocking():
-        kept.append(rows := Note.objects.iterator(chunk_size=1))
-        next(rows)
-
-    @task
-    async def awaiting():
-        async for _ in Note.objects.aiterator(chunk_size=1):
-            break
-        await asyncio.sleep(0)
-
-    write("a"), write("b"), blocking.submit(), awaiting.submit()
-    assert [ran.outcome for ran in drain(ledger)] == ["done", "done"]
-    kept.clear()
-
-
-def test_each_run_starts_as_a_new_connection_does(commits, task, sql):
-    def set_up(connection, **_):
-        connection.cursor().execute("set app.made = 'by the receiver'")
-
-    @task
-    def handler():
-        found = sql("select current_setting('app.made'), current_setting('app.stale', true)")
-        sql("set app.stale = 'behind'; set app.made = 'changed'")
-        return found[0][0], found[0][1] or None
-
-    jobs = [handler.submit() for _ in range(2)]
-    connection_created.connect(set_up)
     drain(ledger)
-    connection_created.disconnect(set_up)
-    assert [job.result() for job in jobs] == [["by the receiver", None]] * 2
-
-
-def test_a_handler_that_makes_no_query_takes_no_connection(commits, task, sql):
-    @task
-    def handler():
-        assert connection.in_atomic_block
-        return connection.connection is None
-
-    job = handler.submit()
-    with ledger.relay() as relay:
-        assert job.result(20) is True
-        assert relay._supervisor.lease.context._pools is None
-
-
-def test_a_step_that_waits_for_its_own_run_fails(commits, task, monkeypatch):
-    monkeypatch.setattr("jobledger.tuning.tuning.suspect_connection_after", 0.05)
-
-    @task
-    def handler():
-        Note.objects.update(text="run")
-        current_run().step("again", lambda: Note.objects.update(text="step"))
-
-    write("row")
-    job = handler.submit()
-    with ledger.relay(), pytest.raises(LedgerError, match="a lock that its own run holds"):
-        job.result(timedelta(seconds=20))
-
-
-def test_connections_are_replaced_and_none_is_held(commits, handler, notes, sql, monkeypatch):
-    def work():
-        write("row")
-        Note.objects.using("other").count()
-        transaction.on_commit(Note.objects.count)
-        if current_run().generation == 1:
-            sql("select pg_terminate_backend(pg_backend_pid())")
-
-    jobs = [handler(work, max_attempts=2, backoff=0) for _ in range(5)]
-    connections["other"].close()
-    with ledger.relay():
-        assert [job.result(30) for job in jobs] == [None] * 5
-        wait_until(lambda: all(name.startswith("jobledger") for (name,) in sql(BACKENDS)))
-        monkeypatch.setattr("jobledger.tuning.tuning.close_idle_connection_after", 0)
-        used = f"{BACKENDS} and query = 'COMMIT'"
-        wait_until(lambda: not sql(used))
-    assert notes() == ["row"] * 5
-    assert [job.snapshot().failures for job in jobs] == [0] * 5
+    assert (notes(), called) == (["kept"], [])

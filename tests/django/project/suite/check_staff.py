@@ -35,11 +35,11 @@ def leave_under_asgi(response):
 def test_a_long_count_shows_its_progress_and_can_be_left(factory, leave, monkeypatch):
     counts = []
 
-    def count_slowly(admin, action, filters, work):
+    def count_slowly(admin, filters, work):
         counts.append(work)
         work.abandoned.wait(20)
 
-    monkeypatch.setattr("jobledger.web.dashboard.bulk_repairs._count", count_slowly)
+    monkeypatch.setattr("jobledger.web.dashboard.bulk_repairs._list_jobs", count_slowly)
     request = factory().get(f"/jobs/{PAGE}", {"task": "plain"})
     request.user = STAFF
     (route,), *_ = dashboard()

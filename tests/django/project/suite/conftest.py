@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from asgiref.sync import sync_to_async
 from django.db import connection, connections
 
 from jobledger.django import ledger
@@ -35,6 +36,23 @@ def task():
         return declare(function) if function else declare
 
     return task
+
+
+def as_async(function):
+    async def handler():
+        return await sync_to_async(function)()
+
+    return handler
+
+
+@pytest.fixture(params=["def", "async def"])
+def handler(request, task):
+    """Submits a job that calls the function: as its handler, or from an async one."""
+
+    def handler(function, **options):
+        return task(function if request.param == "def" else as_async(function), **options).submit()
+
+    return handler
 
 
 @pytest.fixture

@@ -46,6 +46,9 @@ class Wait(ABC):
 
     async def acall(self) -> Any:
         if not self._execution.spec.is_async:
+            # A host may run an async task inside a def handler, as django.tasks does.
+            if host := self._execution.store.host:
+                return await host.call(self.call)
             raise Fail("a def handler uses sleep(), receive(), call() and gather(), with no await")
         return await adrive(self._wait(), same)
 
