@@ -2,6 +2,7 @@ import json
 import signal
 import uuid
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -112,6 +113,20 @@ def test_a_terminal_gets_a_progress_bar(recover, strand, monkeypatch):
     strand(plain=3)
     shown = recover("--apply")
     assert "Recovering" in shown and "3/3" in shown
+
+
+def test_sentry_hears_of_each_job_that_a_recovery_fails(recover, strand, monkeypatch):
+    events = []
+    sdk = SimpleNamespace(capture_exception=lambda error, tags: events.append((tags, str(error))))
+    monkeypatch.setattr("jobledger.sentry.active_sdk", lambda: sdk)
+    strand(plain=1, other=1, once=1)
+    recover("--apply", "--task", "other,once")
+    assert events == []
+    recover("--apply", "--fail", "--held", "--why", "obsolete")
+    assert sorted((tags["job_id"], tags["task"], error[:8]) for tags, error in events) == [
+        ("1", "plain", "obsolete"),
+        ("3", "once", "obsolete"),
+    ]
 
 
 def test_filters_choose_what_fails_or_reruns(recover, strand, standing, sql, ledger):

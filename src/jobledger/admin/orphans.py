@@ -1,16 +1,21 @@
 """Orphans are the jobs that dead incarnations were running. These find and recover them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from jobledger import sentry
 from jobledger.core.decisions import Command, Decision, Requeue, Settle, decide
 from jobledger.core.retry import Hold
-from jobledger.db.operation import SEPARATOR, Operation, array, call
+from jobledger.db.operation import SEPARATOR, Operation, Query, array, call
 from jobledger.engine.leases.recovery import CRASHES
 from jobledger.engine.settle.situations import LoadedJob, Situation, load_situations
 from jobledger.engine.settle.writing import encode_decision
+from jobledger.errors import LedgerError
+
+_READ_FAILED = """
+select id, task, error from {schema}.jobs where id = any(%s::bigint[]) and state = 'failed'"""
 
 
 class RecoveryOptions(NamedTuple):
@@ -74,6 +79,8 @@ def recover_page(
         command = Command.FAIL if options.fail else Command.RETRY
         audit = options.who, options.why, options.bulk
         ((count,),) = yield call("_repair_held", command, array(job_ids), *audit)
+        if options.fail and count:
+            yield from _report_failed(job_ids)
         return Counter({group.action: count})
     alike: defaultdict[Situation, list[LoadedJob]] = defaultdict(list)
     for job in (yield from load_situations(job_ids)):
@@ -92,7 +99,16 @@ def recover_page(
                 *(f"recover_{action}", options.who, options.why, options.bulk),
             )
             done += Counter({action: len(jobs) - len(missed), "locked": len(missed)})
+            if action == "fail":
+                yield from _report_failed({job.job_id for job in jobs}.difference(missed))
     return done
+
+
+def _report_failed(job_ids: Iterable[int]) -> Operation[None]:
+    """No relay sees these jobs fail, so none would tell Sentry."""
+    if sentry.active_sdk():
+        for job_id, task, error in (yield Query(_READ_FAILED, (array(job_ids),))):
+            sentry.capture(LedgerError(error or "failed by an operator"), task, job_id)
 
 
 def _decide(situation: Situation, cause: str, options: RecoveryOptions) -> Decision:

@@ -4,7 +4,7 @@ from typing import Any
 import click
 
 import jobledger
-from jobledger.cli.options import names_option, pass_ledger, user_name, why_option
+from jobledger.cli.options import names_option, pass_app_ledger, user_name, why_option
 from jobledger.cli.output import print_json, print_table, progress_bar
 from jobledger.cli.parsing import parse_time
 
@@ -20,7 +20,7 @@ _ACTION_TEXTS = {
 
 
 @click.command()
-@pass_ledger
+@pass_app_ledger("Import the application, so that its Sentry gets the jobs that this fails.")
 @click.option("--apply", is_flag=True, help="Do it. Without this, nothing changes.")
 @click.option("--fail", is_flag=True, help="Fail the jobs instead of running them again.")
 @click.option("--held", is_flag=True, help='Include jobs of tasks with on_crash="hold".')
