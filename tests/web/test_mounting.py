@@ -1,6 +1,7 @@
 """Behind a host's sign-in, and behind a proxy."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from starlette.applications import Starlette
@@ -43,6 +44,17 @@ def test_a_hosts_users_repair_under_their_own_names(ledger, user):
     assert ann.post(cancel, data=form).status_code == 303
     assert [row.who for row in ledger.admin.job(job.id).audit] == ["Ann (dashboard)"]
     assert ann.get("/ops/metrics").status_code == 404
+
+
+@pytest.mark.parametrize(("hours", "status"), [(6, 303), (12, 403)])
+def test_a_form_behind_a_hosts_sign_in_expires(ledger, monkeypatch, hours, status):
+    clock = SimpleNamespace(time=lambda: 1e9)
+    monkeypatch.setattr("jobledger.web.dashboard.signing_in.time", clock)
+    ann = client_of(create_dashboard(ledger, plain_user, secret=TOKEN), headers={"user": "ann"})
+    resume = "/repairs/resume?subject=q"
+    form = {"csrf": re.search(r'name="csrf" value="(.+?)"', ann.get(resume).text)[1]}
+    clock.time = lambda: 1e9 + hours * 3600
+    assert ann.post(resume, data=form).status_code == status
 
 
 def test_a_dashboard_with_no_sign_in_page_refuses_strangers(ledger):

@@ -3,6 +3,7 @@
 import hmac
 import inspect
 import secrets
+import time
 from collections.abc import Awaitable, Callable, Collection
 from typing import NamedTuple, Protocol
 from urllib.parse import quote, urlencode
@@ -27,6 +28,7 @@ from jobledger.web.tokens import (
 )
 
 LOGIN_SECONDS = 12 * 3600
+FORM_PERIOD_SECONDS = LOGIN_SECONDS // 2
 # Of a name typed at sign-in, and of a host's user.
 MAX_NAME_CHARACTERS, MAX_USER_CHARACTERS = 64, 120
 
@@ -47,6 +49,8 @@ class Login(NamedTuple):
     # The name of the token, if it has one.
     token: str = ""
     can_sign_out: bool = False
+    # A form that was shown before `csrf` last changed has this one.
+    earlier_csrf: str | None = None
 
     @property
     def audit_name(self) -> str:
@@ -55,9 +59,10 @@ class Login(NamedTuple):
         return f"{self.who} ({how})" if self.who else how
 
     def check_form(self, form: dict[str, str]) -> None:
-        if not matches_secret(form.get("csrf", ""), self.csrf):
-            message = "This form is from another sign-in. Nothing was changed; reload the page."
-            raise HTTPException(403, message)
+        accepted = self.csrf, self.earlier_csrf or self.csrf
+        if not any(matches_secret(form.get("csrf", ""), each) for each in accepted):
+            cause = "This form is too old, or from another sign-in."
+            raise HTTPException(403, f"{cause} Nothing was changed; reload the page.")
 
 
 class SignIn(Protocol):
@@ -148,9 +153,15 @@ class HostSignIn:
             return None
         if not isinstance(user, User) or not isinstance(user.name, str) or not user.name:
             raise TypeError("the dashboard's `user` must return a User with a name, or None")
-        message = f"jobledger form of {user.name}".encode(errors="backslashreplace")
-        csrf = hmac.new(self.secret.encode(), message, "sha256").hexdigest()
-        return Login(_printable(user.name, MAX_USER_CHARACTERS), check_access(user.access), csrf)
+        # The host keeps the session, so the secret expires by the clock: after one or two periods.
+        period = int(time.time() // FORM_PERIOD_SECONDS)
+        csrf, earlier = (self._form_secret(user.name, each) for each in (period, period - 1))
+        name = _printable(user.name, MAX_USER_CHARACTERS)
+        return Login(name, check_access(user.access), csrf, earlier_csrf=earlier)
+
+    def _form_secret(self, name: str, period: int) -> str:
+        message = f"jobledger form {period} of {name}".encode(errors="backslashreplace")
+        return hmac.new(self.secret.encode(), message, "sha256").hexdigest()
 
     def challenge(self, request: Request) -> Response:
         if self._sign_in_url is None:
