@@ -145,3 +145,50 @@ def test_paging_finds_what_the_view_holds(ledger, sql, tune, scan):
         assert sorted(job.id for job in found) == expected, filters
         assert ledger.admin.job_ids(**filters) == expected
         assert ledger.admin.jobs(7, **filters) == found[:7]
+
+
+def test_what_is_paused_makes_no_queue_look_late(ledger):
+    def is_late():
+        return {row.name: row for row in ledger.admin.queues()}["default"].oldest_ready_at
+
+    @ledger.task(name="grouped")
+    def grouped(): ...
+
+    ledger.relay().run(until_idle=True)
+    ledger.ref("paused").submit()
+    for group in ("in every task", "in one task"):
+        ledger.ref("grouped").using(group=group).submit()
+    for pause in (
+        lambda: ledger.admin.pause("task:paused"),
+        lambda: ledger.admin.pause_group("in every task"),
+        lambda: ledger.admin.pause_group("in one task", task="grouped"),
+    ):
+        assert is_late()
+        pause()
+    assert not is_late()
+    ledger.ref("other").using(group="in one task").submit()
+    assert is_late()
+
+
+def test_totals_stop_growing_with_new_topics(ledger, sql, run):
+    admin = ledger.admin
+
+    def publish(first, last):
+        sql("select publish('order.' || n, '1') from generate_series(%s::int, %s) n", first, last)
+        admin.cancel(queue="messages")
+
+    def totals():
+        return {row.task: row.kept for row in admin.totals()}
+
+    publish(1000, 1209)
+    run(retention.sum_counts())
+    publish(1199, 1219)
+    before = totals()
+    assert (len(before), before["topic:order.1199"], before["topic:(other)"]) == (201, 2, 30)
+    run(retention.sum_counts())
+    assert totals() == before
+    admin.check_names(task="topic:order.1205")
+    assert admin.count(task="topic:order.1205", state="cancelled") == 2
+    assert admin.prune(0, states=["cancelled"]) == 231
+    run(retention.sum_counts())
+    assert set(totals().values()) == {0} and sql("table _range_count") == []

@@ -14,17 +14,25 @@ return case
 -- call, so that the pass is parallel once the outbox is large.
 create function _count_backlog() returns table (queue text, counts_as text, jobs bigint, since timestamptz)
 language plpgsql stable @entry set enable_seqscan = on set enable_sort = off as $$
+declare
+    -- Their jobs wait on purpose, so they do not make the rest of their queue look late.
+    paused_tasks text[] := array(select key from jsonb_each_text(_read_pauses() -> 'tasks') where value ^@ 'paused');
+    paused_groups jsonb := (
+        select jsonb_object_agg(group_name, tasks) from (
+            select group_name, array_agg(task) as tasks from _group_setting where paused_at is not null group by 1) g);
 begin
     return query execute $query$
     select coalesce(nullif(c.queue, ''), 'default') collate "default", c.counts_as, c.jobs, c.since
     from (
         select e.queue, _counts_as(e.stage, e.waits_for, e.has_run, $1) as counts_as, e.jobs, e.since
         from (
-            select queue, stage, waits_for, generation > 0 as has_run, count(*) as jobs, min(due_at) as since
+            select queue, stage, waits_for, generation > 0 as has_run, count(*) as jobs,
+                min(due_at) filter (
+                    where task <> all($2) and ($3 -> group_name ?| array['', task]) is not true) as since
             from _outbox group by 1, 2, 3, 4) e
         union all
         select s.queue, 'running', count(*), null from _live_run s group by s.queue
-    ) c$query$ using _view_labels();
+    ) c$query$ using _view_labels(), paused_tasks, paused_groups;
 end $$;
 
 create view queues as
@@ -61,7 +69,7 @@ comment on column queues.scheduled is 'Not due yet, or sleeping.';
 comment on column queues.backoff is 'They have run, and wait to be tried again.';
 comment on column queues.waiting is 'For a signal or for other jobs: those ahead on their key, children or prerequisites.';
 comment on column queues.held is 'Held jobs and unrouted messages.';
-comment on column queues.oldest_ready_at is 'When the oldest ready job fell due.';
+comment on column queues.oldest_ready_at is 'When the oldest ready job fell due. Paused tasks, subscriptions and groups are left out.';
 comment on column queues.done is 'Those that have not been pruned. For all time, see totals.';
 
 grant execute on function _count_backlog to read, repair;

@@ -73,6 +73,8 @@ declare
     highest bigint := (below - 1) / _range_size();
     since timestamptz := coalesce(greatest(f.since, f.accepted_since), '-infinity');
     until timestamptz := coalesce(f.until, 'infinity');
+    -- A topic may have no sums of its own.
+    summed_as text[] := f.task || (select '{topic:(other)}'::text[] from unnest(f.task) t where t ^@ 'topic:' limit 1);
 begin
     return array(
         select r.id_range from _total_count t, lateral (
@@ -81,7 +83,7 @@ begin
                 and last_at >= since and first_at < until
             order by id_range desc limit max_ranges) r
         where f.batch_id is null and t.state = any(f.settled_states)
-            and coalesce(t.task = any(f.task), true) and coalesce(t.queue = any(f.queue), true)
+            and coalesce(t.task = any(summed_as), true) and coalesce(t.queue = any(f.queue), true)
         union
         select r.id_range from unnest(f.batch_id) as b (id),
             lateral (select * from _range_count where batch_id = b.id and batch_id > 0 offset 0) r

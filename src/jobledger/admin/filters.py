@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias, TypedDict
 
 from jobledger.checks import MAX_ID, check_count, check_id, check_text, check_time, check_word
 from jobledger.errors import InvalidRequest
+from jobledger.features.messages.subscriptions import TOPIC
 
 Texts: TypeAlias = str | Iterable[str] | None
 Ids: TypeAlias = int | Iterable[int] | None
@@ -41,6 +42,8 @@ _TIMES = ("since", "until", "accepted_since", "accepted_until")
 _VALUES = ("args", "context", "has")
 _COUNTED = {"state", "task", "queue", "batch_id", "fingerprint"}
 MAX_CHOICES = 1000
+# The task under which `totals` counts the topics that have no row of their own.
+OTHER_TOPICS = f"{TOPIC}(other)"
 
 
 class JobFilters(TypedDict, total=False):
@@ -93,6 +96,8 @@ class Wanted(NamedTuple):
         """Whether the ledger's sums say how many match."""
         if self.below < MAX_ID or self.given.keys() - _COUNTED:
             return False
+        if any(task.startswith(TOPIC) for task in self.given.get("task", ())):
+            return False  # It may be summed with others, as OTHER_TOPICS.
         states = set(self.given.get("state", ()))
         by_error = "fingerprint" in self.given or ("retrying" in states and "pending" not in states)
         return not by_error or not ("batch_id" in self.given or states & set(STAGES))

@@ -6,12 +6,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from jobledger.admin import rows
-from jobledger.admin.filters import JobFilters, Wanted, check_filters, refuse_unknown
+from jobledger.admin.filters import OTHER_TOPICS, JobFilters, Wanted, check_filters, refuse_unknown
 from jobledger.admin.queries import Queries
 from jobledger.checks import MAX_ID, check_count, check_id, check_text
 from jobledger.clock import monotonic
 from jobledger.db.operation import Query, array, call
 from jobledger.errors import InvalidRequest
+from jobledger.features.messages.subscriptions import TOPIC
 from jobledger.tuning import tuning
 
 # It is given the share of all jobs that has been searched, from 0 to 1.
@@ -95,7 +96,7 @@ class Search(Queries):
         # The second look is a pass over all pending jobs.
         for pending in (False, True):
             known = self._list_names(pending) if asked else {}
-            asked = [(kind, name) for kind, name in asked if name not in known[kind]]
+            asked = [(kind, name) for kind, name in asked if not _may_exist(name, known[kind])]
         for kind, name in asked:
             raise refuse_unknown(kind, name, known[kind])
 
@@ -135,6 +136,10 @@ class Search(Queries):
             yield part
             below, limit = part.below, limit - len(part.ids)
             checked = min(10 * checked, tuning.search_rows)
+
+
+def _may_exist(name: str, known: set[str]) -> bool:
+    return name in known or (name.startswith(TOPIC) and OTHER_TOPICS in known)
 
 
 def _parse_place(after: str) -> int:

@@ -55,12 +55,22 @@ begin
     delete from _run_count where minutes in (1, 60) and start < this_minute - interval '7 days';
 end $$;
 
+-- Topic names can contain IDs, so only the first 200 topics get sums of their own. The others are
+-- counted together as topic:(other).
+create view _named_topic as select distinct task from _total_count where queue = 'messages' and task ^@ 'topic:';
+create view _topic_room as select greatest(200 - count(*), 0) as topics from _named_topic;
+
 create function _add_to_sums(taken _recent_count[]) returns void language plpgsql as $$
 declare
     emptied tid[];
 begin
-    with settled as (
-        select at, coalesce(nullif(queue, ''), 'default') as queue, task, state, jobs, batch_id, id_range
+    with other_topic as (
+        select distinct task from unnest(taken)
+        where task ^@ 'topic:' and state <> 'pending' and task not in (table _named_topic)
+        order by task offset (table _topic_room)
+    ), settled as (
+        select at, coalesce(nullif(queue, ''), 'default') as queue, state, jobs, batch_id, id_range,
+            case when task ^@ 'topic:' and task in (table other_topic) then 'topic:(other)' else task end as task
         from unnest(taken) where state <> 'pending'
     ), for_all_time as (
         insert into _total_count as t (queue, task, state, jobs, kept)
@@ -114,11 +124,15 @@ select queue, task, state, sum(jobs)::bigint as jobs, sum(kept)::bigint as kept
 from (
     select queue, task, state, jobs, kept from _total_count
     union all
-    select coalesce(nullif(queue, ''), 'default'), task, state, greatest(jobs, 0), jobs
+    select coalesce(nullif(queue, ''), 'default'),
+        case when task ^@ 'topic:' and (table _topic_room) = 0 and task not in (table _named_topic)
+            then 'topic:(other)' else task end,
+        state, greatest(jobs, 0), jobs
     from _recent_count where state <> 'pending'
 ) t group by queue, task, state;
 
 comment on view totals is 'How many jobs have settled.';
+comment on column totals.task is 'Messages beyond the first 200 topics are counted together, as topic:(other).';
 comment on column totals.jobs is 'How often a job has ever settled so. Neither a retry nor pruning lowers it.';
 comment on column totals.kept is 'The jobs that are in this state now.';
 
