@@ -69,7 +69,9 @@ def time_failures() -> None:
                 "20,000 jobs fail and show on the overview", time.perf_counter() - began, "s"
             )
         first, _, _ = links_in(request("/"), "/repairs/many/retry")
-        (confirm,) = links_in(request(first), "/repairs/many/retry")
+        (confirm,) = links_in(preview := request(first), "/repairs/many/retry")
+        (listed,) = re.findall(r'name="listed" value="(.+?)"', preview.decode())
+        confirm += f"&listed={listed}"
         bench.report("  retrying one cause", 1 / bench.rate(1, partial(request, confirm, {})), "s")
     if (left := failing.admin.error_counts()["causes"]) != 2:
         raise RuntimeError(f"{left} causes are left")

@@ -119,11 +119,11 @@ def test_a_bulk_repair_is_one_entry_and_spares_what_came_after_its_preview(ledge
     admin, progress = ledger.admin, []
     admin.pause("earlier", who="bob")
     jobs = ledger.submit_many([ledger.ref("t").request()] * 5)
-    seen = admin.preview("cancel", task="t")
+    seen, ids = admin.preview("cancel", task="t"), admin.job_ids(task="t")
     later = ledger.ref("t").submit()
-    answers = admin.cancel(
-        task="t", last_id=seen.last_id, on_progress=lambda *p: progress.append(p)
-    )
+    assert admin.cancel(id=later.id, among=ids) == {"no_longer_matching": 5}
+    assert admin.cancel(task="t", last_id=seen.last_id, dry_run=True) == {"matched": 5}
+    answers = admin.cancel(task="t", among=ids, on_progress=lambda *p: progress.append(p))
     assert (seen.jobs, answers, progress[-1]) == (5, {"cancelled": 5}, (5, 5))
     assert later.snapshot().state == "pending"
     entry, earlier = admin.audit()

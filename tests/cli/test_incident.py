@@ -79,6 +79,19 @@ def test_a_yes_is_for_the_jobs_that_were_counted(ledger, cli, broken, drain, mon
     assert [job.snapshot().state for job in (seen, later)] == ["pending", "failed"]
 
 
+def test_no_job_takes_the_place_of_one_that_the_prompt_counted(ledger, cli, monkeypatch):
+    unseen, counted = ledger.submit_many([ledger.ref("t").request()] * 2)
+    unseen.cancel()
+
+    def swap(*_, **__):
+        counted.cancel(), ledger.admin.retry([unseen.id])
+
+    monkeypatch.setattr(repairs, "_has_terminal", lambda: True)
+    monkeypatch.setattr(click, "confirm", swap)
+    assert cli("cancel", "--task", "t") == "1 no longer matching.\n"
+    assert unseen.snapshot().state == "pending"
+
+
 def test_names_add_up_and_typos_are_refused(ledger, cli):
     for name in ("alpha", "beta", "gamma", "delta"):
         ledger.ref(name).submit()

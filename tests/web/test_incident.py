@@ -133,19 +133,21 @@ def test_a_preview_takes_no_job_that_it_did_not_count(http, ledger, state):
     assert [job.snapshot().state for job in (counted, later)] == ["cancelled", "pending"]
 
 
-def test_a_preview_cancels_nothing_once_another_operator_has_retried_more(http, ledger):
-    task = ledger.ref("shared").using(delay=600)
-    retried, _ = task.submit(), task.submit()
-    retried.cancel()
-    page = http.get("/repairs/many/cancel?task=shared")
-    ledger.admin.retry([retried.id])
-    assert "More jobs match than you saw" in send(http, page).text
-    assert ledger.admin.count(task="shared", state="pending") == 2
+@pytest.mark.parametrize(("state", "count"), [("pending", 2), ("ready", 1001)])
+def test_a_job_cannot_take_the_place_of_one_that_was_previewed(http, ledger, state, count):
+    name = f"swapped {state}"
+    unseen, gone, *_ = ledger.submit_many([ledger.ref(name).request()] * (count + 1))
+    unseen.cancel()
+    page = http.get("/repairs/many/cancel", params={"task": name, "state": state})
+    gone.cancel(), ledger.admin.retry([unseen.id])
+    assert "damaged" in send(http, page, listed="eJwz").text
+    assert "Left alone: 1 job that" in send(http, page).text
+    assert ledger.admin.job_ids(task=name, state="pending") == [unseen.id]
 
 
 def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch):
     ledger.submit_many(ledger.ref("slow").request(customer=n % 2) for n in range(6))
-    shown, steps, on_search = Event(), Work.steps, Work.on_search
+    shown, steps = Event(), Work.steps
 
     def show_steps(work):
         for step in steps(work):
@@ -154,7 +156,8 @@ def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch
 
     monkeypatch.setattr(routes, "REPAIR_WAIT_SECONDS", 0)
     monkeypatch.setattr(Work, "steps", show_steps)
-    monkeypatch.setattr(Work, "on_search", lambda *given: shown.wait(20) and on_search(*given))
+    for name in ("on_search", "on_progress"):
+        monkeypatch.setattr(Work, name, lambda *_: shown.wait(20))
     page = http.get("/repairs/many/cancel?task=slow&has=customer%3D1")
     assert 0 < page.text.index("<progress") < page.text.index("Cancel 3 jobs")
     shown.clear()

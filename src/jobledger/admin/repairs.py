@@ -47,6 +47,7 @@ _EITHER = "give either job IDs, or filters such as a state or a task"
 
 
 class RepairOptions(JobFilters, total=False):
+    among: Iterable[int] | None
     dry_run: bool
     why: str | None
     who: str | None
@@ -207,6 +208,7 @@ class Repairs(Details):
         self,
         command: str,
         job_ids: Iterable[int] | None,
+        among: Iterable[int] | None = None,
         dry_run: bool = False,
         why: str | None = None,
         who: str | None = None,
@@ -219,10 +221,11 @@ class Repairs(Details):
         wanted = subject = None
         if job_ids is None:
             wanted = _check_target(command, filters)
-            if dry_run:
+            if dry_run and among is None:
                 return +Counter(matched=self._count(wanted, on_search))
-            job_ids, subject = self._find_ids(wanted, on_search), str(wanted)
-        elif check_filters(filters).given:
+            job_ids = self._find_ids(wanted, on_search) if among is None else among
+            subject = str(wanted)
+        elif among is not None or check_filters(filters).given:
             raise InvalidRequest(_EITHER)
         # A retry keeps each key's order. A cancel begins with the last job, so that no job that
         # is about to be cancelled gets the key and starts.
@@ -235,7 +238,7 @@ class Repairs(Details):
             part = ids[start : start + REPAIR_CHUNK]
             if wanted is not None:
                 # The search may be minutes old, and someone may have cancelled a job since.
-                still = self._find_ids(wanted._replace(given=wanted.given | {"id": part}), None)
+                still = self._still_matching(wanted, part)
                 answers["no_longer_matching"] += len(part) - len(still)
                 part = still
             chunk = array(part)
@@ -248,6 +251,11 @@ class Repairs(Details):
             if on_progress:
                 on_progress(min(start + REPAIR_CHUNK, len(ids)), len(ids))
         return answers + Counter(not_found=len(ids) - answers.total())
+
+    def _still_matching(self, wanted: Wanted, ids: list[int]) -> list[int]:
+        if "id" in wanted.given:
+            ids = list(set(ids).intersection(wanted.given["id"]))
+        return self._find_ids(wanted._replace(given=wanted.given | {"id": ids}), None)
 
 
 def _check_target(command: str, filters: Mapping[str, Any]) -> Wanted:

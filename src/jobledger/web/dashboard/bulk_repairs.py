@@ -1,7 +1,14 @@
-"""Retrying or cancelling many jobs. The repair keeps to what its preview counted."""
+"""Retrying or cancelling many jobs.
 
+The preview's form carries the ID of every job that it counted, and the repair takes no other job.
+"""
+
+import base64
+import zlib
+from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 from jobledger.admin import Admin
@@ -9,19 +16,15 @@ from jobledger.durations import parse_time
 from jobledger.errors import InvalidRequest
 from jobledger.web.dashboard.filters import as_query, parse_filters, read_query, states_to_repair
 from jobledger.web.dashboard.formats import count_of
-from jobledger.web.dashboard.params import Context, Params, one_of, optional_id, parse_id
+from jobledger.web.dashboard.params import Context, Params, one_of
 from jobledger.web.dashboard.progress import Work
 from jobledger.web.dashboard.rendering import local_path
 from jobledger.web.dashboard.repairs import Answer
 
-SAMPLE_ROWS, MAX_LISTED = 10, 1000
-# A job comes into one of these by being accepted, settling or failing, each of which has a time.
-_TIMED_STATES = {"pending", "failed", "cancelled", "retrying"}
+SAMPLE_ROWS = 10
+# Enough for tens of millions of IDs.
+MAX_UNPACKED_BYTES = 100_000_000
 _CHANGED = ("retried", "cancelled", "stopping")
-
-
-class _MoreThanCounted(Exception):
-    pass
 
 
 def preview(admin: Admin, params: Params) -> Context:
@@ -32,23 +35,20 @@ def preview(admin: Admin, params: Params) -> Context:
         "query": as_query(filters),
         "back": local_path(params.get("back", "/jobs")),
         "causes": admin.errors(fingerprint=fingerprint) if fingerprint else [],
-        "work": Work(partial(_count, admin, action, filters)),
+        "work": Work(partial(_list_jobs, admin, filters)),
     }
 
 
 def apply_preview(admin: Admin, params: Params) -> Work:
     action, filters = _parse(params)
-    if not {"jobs", "last_id", "shown_at"} <= params.keys():
+    if not {"listed", "shown_at"} <= params.keys():
         raise InvalidRequest("a repair of many jobs follows its preview; open that first")
-    filters["last_id"] = optional_id(params, "last_id")
-    if "listed" in params:
-        filters["id"] = [parse_id("a job ID", text) for text in params["listed"].split()]
-    # A job that has failed since was not counted, unless every pending job was.
+    # Leave a job that has failed again since the preview, unless all pending jobs were chosen.
     if filters["state"] != ["pending"] or "fingerprint" in filters:
         until = parse_time(params["shown_at"]) + timedelta(microseconds=1)
         filters["until"] = min(until, filters.get("until", until))
-    counted = optional_id(params, "jobs") or 0
-    return Work(partial(_repair, admin, action, filters, counted, params.get("why")))
+    ids = _unpack_ids(params["listed"])
+    return Work(partial(_repair, admin, action, filters, ids, params.get("why")))
 
 
 def _parse(params: Params) -> tuple[str, dict[str, Any]]:
@@ -60,44 +60,41 @@ def _parse(params: Params) -> tuple[str, dict[str, Any]]:
     return action, parse_filters(query) | {"state": states}
 
 
-def _can_drift(filters: dict[str, Any]) -> bool:
-    """Whether other jobs can come to match with no time that says when."""
-    is_timed = _TIMED_STATES.issuperset(filters["state"]) and "waiting_on" not in filters
-    return not is_timed and "id" not in filters
+def _pack_ids(ids: list[int]) -> str:
+    """Compress the gaps between ascending IDs. A million in a row take about 3 kB."""
+    gaps = " ".join(str(later - earlier) for earlier, later in pairwise([0, *ids]))
+    return base64.urlsafe_b64encode(zlib.compress(gaps.encode())).decode()
 
 
-def _count(admin: Admin, action: str, filters: dict[str, Any], work: Work) -> Context:
+def _unpack_ids(packed: str) -> list[int]:
+    with suppress(ValueError, zlib.error):
+        stream = zlib.decompressobj()
+        gaps = stream.decompress(base64.urlsafe_b64decode(packed), MAX_UNPACKED_BYTES)
+        if stream.eof:
+            return list(accumulate(map(int, gaps.split())))
+    raise InvalidRequest("the form's list of jobs is damaged or too long; open the preview again")
+
+
+def _list_jobs(admin: Admin, filters: dict[str, Any], work: Work) -> Context:
     shown_at = admin.now()
-    jobs, last_id = admin.preview(action, on_search=work.on_search, **filters)
-    ids = []
-    if not jobs:
+    ids = admin.job_ids(on_search=work.on_search, **filters)
+    if not ids:
         admin.check_names(**filters)
-    elif jobs <= MAX_LISTED and _can_drift(filters):
-        ids = admin.job_ids(on_search=work.on_search, **filters)[:MAX_LISTED]
-        jobs = len(ids)
     return {
-        "seen": {"jobs": jobs, "last_id": last_id, "shown_at": shown_at},
-        "ids": ids,
-        "sample": admin.job_page(None, SAMPLE_ROWS, **filters).jobs if jobs else [],
+        "jobs": len(ids),
+        "listed": _pack_ids(ids),
+        "shown_at": shown_at,
+        "sample": admin.jobs(id=ids[-SAMPLE_ROWS:]) if ids else [],
     }
 
 
 def _repair(
-    admin: Admin, action: str, filters: dict[str, Any], counted: int, why: str | None, work: Work
+    admin: Admin, action: str, filters: dict[str, Any], ids: list[int], why: str | None, work: Work
 ) -> Answer:
-    def check_count(found: int) -> None:
-        # On a busy ledger, a few jobs are always about to commit as the preview counts.
-        if found > counted + (0 if _can_drift(filters) else counted // 100):
-            raise _MoreThanCounted
-
-    repair = partial(admin.retry if action == "retry" else admin.cancel, **filters, why=why)
-    try:
-        answers = repair(
-            on_search=work.on_search, on_count=check_count, on_progress=work.on_progress
-        )
-    except _MoreThanCounted:
-        return Answer("More jobs match than you saw, so nothing was done. Look again.", "warn")
+    repair = admin.retry if action == "retry" else admin.cancel
+    work.on_progress(0, len(ids))
+    answers = repair(among=ids, why=why, on_progress=work.on_progress, **filters)
     said = [f"{count_of(answers[word], 'job')} {word}." for word in _CHANGED if answers[word]]
-    if (missed := counted - sum(answers[word] for word in _CHANGED)) > 0:
+    if missed := len(ids) - sum(answers[word] for word in _CHANGED):
         said.append(f"Left alone: {count_of(missed, 'job')} that had changed since the preview.")
-    return Answer(" ".join(said) or "No job matched.", "warn" if missed > 0 else "good")
+    return Answer(" ".join(said) or "No job matched.", "warn" if missed else "good")

@@ -9,8 +9,8 @@ from starlette.responses import RedirectResponse, Response
 from jobledger.web.dashboard.rendering import local_path, prefix_of
 
 MAX_FORM_BYTES = 64 * 1024
-# For a form that can hold a job's arguments, whose every byte a browser may send as three.
-MAX_JSON_FORM_BYTES = 32 * 1024 * 1024
+# For a form that can carry a job's arguments, or the IDs of millions of jobs.
+MAX_LARGE_FORM_BYTES = 32 * 1024 * 1024
 
 
 async def read_form(request: Request, max_bytes: int = MAX_FORM_BYTES) -> dict[str, str]:

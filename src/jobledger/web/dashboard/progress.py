@@ -45,7 +45,7 @@ class Work:
 
     def on_progress(self, done: int, total: int) -> None:
         """A repair that has begun goes on to its end."""
-        self._progress = f"{done:,} of {total:,} jobs", done / total
+        self._progress = f"{done:,} of {total:,} jobs", done / max(total, 1)
 
     def ends_within(self, seconds: float) -> bool:
         return bool(wait([self._outcome], seconds).done)

@@ -29,7 +29,7 @@ from jobledger import (
 from jobledger.admin import Admin
 from jobledger.web.dashboard import bulk_repairs, repairs
 from jobledger.web.dashboard.cookies import SignedCookie
-from jobledger.web.dashboard.forms import MAX_FORM_BYTES, MAX_JSON_FORM_BYTES, read_form, redirect
+from jobledger.web.dashboard.forms import MAX_FORM_BYTES, MAX_LARGE_FORM_BYTES, read_form, redirect
 from jobledger.web.dashboard.pages import PAGES
 from jobledger.web.dashboard.params import Context, Page, Params
 from jobledger.web.dashboard.progress import ProgressResponse, Work
@@ -52,10 +52,11 @@ class Repair(NamedTuple):
     # Then a refusal shows the page again, with what was typed.
     has_fields: bool = False
     access: tuple[str, ...] = ("repair",)
+    max_bytes: int = MAX_LARGE_FORM_BYTES
 
 
 REPAIRS = {
-    "/repairs/{action}": Repair(repairs.confirm, repairs.apply_repair),
+    "/repairs/{action}": Repair(repairs.confirm, repairs.apply_repair, max_bytes=MAX_FORM_BYTES),
     "/repairs/many/{action}": Repair(bulk_repairs.preview, bulk_repairs.apply_preview),
     "/repairs/mend/{id}": Repair(repairs.mend, repairs.apply_mend, True),
     "/groups/limits": Repair(repairs.limits, repairs.apply_limits, True),
@@ -75,10 +76,11 @@ class Dashboard:
             for path, page in PAGES.items()
         ]
         for path, it in REPAIRS.items():
-            most = MAX_JSON_FORM_BYTES if it.has_fields else MAX_FORM_BYTES
             routes += [
                 self._route("GET", path, partial(self._show, it.page), *it.access),
-                self._route("POST", path, partial(self._repair, it), *it.access, max_bytes=most),
+                self._route(
+                    "POST", path, partial(self._repair, it), *it.access, max_bytes=it.max_bytes
+                ),
             ]
         files = (Path(__file__).parent / "static").iterdir()
         return [
