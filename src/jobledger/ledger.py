@@ -21,7 +21,7 @@ from jobledger.engine.store import UNSET, Feature, Store
 from jobledger.engine.submit.requests import Request, collect
 from jobledger.engine.wait import review
 from jobledger.errors import InvalidRequest
-from jobledger.features.batches import operations as batches
+from jobledger.features.batches import counting as batches
 from jobledger.features.batches.batch import Batch
 from jobledger.features.messages import routing
 from jobledger.features.messages.subscriptions import message_request

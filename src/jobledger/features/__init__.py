@@ -1,1 +1,1 @@
-"""What is built on the engine's seams. Each folder has its own tables, SQL and Python."""
+"""The features that are built on the engine. Each folder has its own tables, SQL and Python."""

@@ -1,4 +1,4 @@
-"""Claims and their long-polls. One survey of the outbox serves everyone who waits."""
+"""Agents' claims, which may wait for a job. One survey of the outbox serves all that wait."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ from jobledger.engine.settle.writing import RunRef, change_runs
 from jobledger.engine.store import Store
 from jobledger.errors import DatabaseUnavailable, InvalidRequest, LedgerError
 from jobledger.features.agents.leases import Leases
-from jobledger.features.agents.operations import Asker, claim_for_agent, read_claimed_runs
+from jobledger.features.agents.operations import Claimant, claim_for_agent, read_claimed_runs
 from jobledger.registry import ExternalSpec
 from jobledger.relay.handler import RELEASED
 from jobledger.tuning import tuning
@@ -44,7 +44,7 @@ class Poll:
         claim_id: str | None,
     ) -> None:
         self.incarnation, self.specs, self.limit = incarnation, specs, limit
-        self.asker = Asker(incarnation, queues, claim_id, str(uuid.uuid4()))
+        self.claimant = Claimant(incarnation, queues, claim_id, str(uuid.uuid4()))
         # An earlier request under its `claim_id` has taken the runs.
         self.is_repeat = False
         self.resumed = asyncio.Event()
@@ -52,10 +52,10 @@ class Poll:
         self.lease = 0.0
 
     def serves(self, queue: str) -> bool:
-        return self.asker.queues is None or queue in self.asker.queues
+        return self.claimant.queues is None or queue in self.claimant.queues
 
     def abandon(self) -> None:
-        """Its client has gone."""
+        """Call this when the client has disconnected."""
         self.abandoned = True
         self.resumed.set()
 
@@ -84,7 +84,7 @@ class Claims:
                 poll.resumed.set()
 
     def look_now(self) -> None:
-        """A job may have become ready."""
+        """Ask for a survey, because a job may have become ready."""
         if any(self._waiting.values()):
             self._survey_wanted.set()
 
@@ -103,7 +103,7 @@ class Claims:
         await surveyed.wait()
         taken = await self._take(poll, is_first=True)
         if poll.is_repeat:
-            return await self._database.arun(read_claimed_runs(poll.asker))
+            return await self._database.arun(read_claimed_runs(poll.claimant))
         keep_at = clock() + poll.lease / 3
         while not (taken or poll.abandoned or self._closing) and clock() < deadline:
             if await self._wait(poll, min(deadline, keep_at)):
@@ -111,8 +111,9 @@ class Claims:
             if not taken and clock() >= keep_at:
                 await self._leases.keep_if_idle(poll.incarnation)
                 keep_at = clock() + poll.lease / 3
-        # Under a `claim_id`, a repeat may have been given these runs already.
-        if taken and poll.abandoned and poll.asker.claim_id is None:
+        # Hand back the runs of a client that has gone. But with a `claim_id`, a repeat of the claim
+        # may have been given them already.
+        if taken and poll.abandoned and poll.claimant.claim_id is None:
             unseen = [RunRef(run.job_id, poll.incarnation, run.sequence) for _, run in taken]
             await self._database.arun(change_runs(dict.fromkeys(unseen, RELEASED)))
             return []
@@ -122,7 +123,8 @@ class Claims:
         return taken
 
     async def _wait(self, poll: Poll, until: float) -> bool:
-        """Whether it was resumed to try again."""
+        """Wait until the poll is resumed, or until this time. Returns whether to try the claim
+        again."""
         poll.resumed.clear()
         for spec in poll.specs:
             self._waiting[spec.name][poll] = None
@@ -144,7 +146,7 @@ class Claims:
     async def _take(self, poll: Poll, is_first: bool) -> Taken:
         if self._survey is None:
             raise DatabaseUnavailable("the outbox could not be read; try again")
-        lanes = Lanes({spec.name: spec.rules for spec in poll.specs}, poll.asker.queues)
+        lanes = Lanes({spec.name: spec.rules for spec in poll.specs}, poll.claimant.queues)
         lanes.reset(self._survey)
         stored = json.dumps({spec.name: spec.stored for spec in poll.specs})
         taken: Taken = []
@@ -161,11 +163,12 @@ class Claims:
                     break
                 asked = [lane.as_parameter(number) for number, lane in enumerate(chosen)]
                 poll.lease, runs = await self._database.arun(
-                    claim_for_agent(poll.asker, stored, asked, byte_room, is_first)
+                    claim_for_agent(poll.claimant, stored, asked, byte_room, is_first)
                 )
             except DatabaseUnavailable:
-                # This statement may have taken more, which a repeat of the claim would get too.
-                if not taken or poll.asker.claim_id is not None:
+                # The failed statement may have claimed runs. With a `claim_id`, fail, so that the
+                # agent repeats the claim and gets all of them.
+                if not taken or poll.claimant.claim_id is not None:
                     raise
                 break
             if runs is None:
@@ -178,7 +181,7 @@ class Claims:
         return taken
 
     async def survey(self) -> float:
-        """Read the outbox for those who have asked, and resume one poll for each lane."""
+        """Read the outbox if any claim needs that, and resume one waiting poll for each lane."""
         with suppress(TimeoutError):
             async with asyncio.timeout(tuning.idle_poll):
                 await self._survey_wanted.wait()

@@ -1,4 +1,5 @@
-"""Agents' leases: renewed many to a statement, and expired only while this server is listening."""
+"""Agents' leases. One statement renews many. A lease expires only if this server could have
+received heartbeats for its whole length."""
 
 import asyncio
 from collections import OrderedDict
@@ -16,8 +17,8 @@ from jobledger.features.agents.operations import AgentStatus, renew_agents
 from jobledger.tuning import tuning
 
 DEFAULT_LEASE = 15.0
-# The least time between two statements that renew, so that a busy server gathers more in each.
-GATHER = 0.01
+# Seconds between two renewals, so that a busy server renews many agents in each statement.
+RENEWAL_PAUSE = 0.01
 # How long a heartbeat waits for its agent's row to be unlocked.
 LOCK_TIMEOUT = 1.0
 
@@ -40,7 +41,7 @@ class _Round:
 
 
 class Leases:
-    """It has connections of its own, so that no other request can hold up a renewal."""
+    """It has its own connections, so that no other request can delay a renewal."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -59,13 +60,13 @@ class Leases:
 
     @property
     def declared(self) -> list[float]:
-        """The leases that a claim can bring."""
+        """The leases of the external tasks, in seconds."""
         return [spec.lease for spec in self._store.registry.external.values()] or [DEFAULT_LEASE]
 
     @contextmanager
     def admitting(self) -> Iterator[None]:
-        """Encloses the check of an agent's token. One that is slow or cannot be made may keep a
-        heartbeat out, so the agent's silence is then not held against it."""
+        """Enclose the check of an agent's token. A slow or failed check may keep heartbeats out, so
+        no lease expires because of that time."""
         self._admitting[request := object()] = asyncio.get_running_loop().time()
         try:
             yield
@@ -76,7 +77,8 @@ class Leases:
             del self._admitting[request]
 
     async def beat(self, incarnation: str, held: Collection[int] | None) -> tuple[list[int], float]:
-        """Renew and reconcile. Gives the runs to stop, and the lease."""
+        """Renew the agent's lease, and compare the runs that it lists in `held` with the ledger's.
+        Returns the runs that it must stop, and its lease."""
         joined = self._round
         # Heartbeats that queued up behind a stall count as one, which lists the runs of them all.
         listed = joined.beating.setdefault(incarnation, None)
@@ -102,7 +104,7 @@ class Leases:
         ), lease
 
     async def keep_if_idle(self, incarnation: str) -> None:
-        """Renew the lease of an agent that waits in a claim and holds no run."""
+        """Renew the lease of an agent that waits in a claim, if it has no run."""
         self._round.polling.add(incarnation)
         status = await self._await_round(incarnation)
         status.check_alive(incarnation)
@@ -110,7 +112,8 @@ class Leases:
             await self._renew_locked(incarnation)
 
     async def _renew_locked(self, incarnation: str) -> None:
-        """A round skips an agent whose row is locked, as it is during each of its own claims."""
+        """Try again for an agent that a round skipped. Its row was locked, as it is during its
+        claims."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + LOCK_TIMEOUT
         while clock() < deadline:
@@ -130,7 +133,7 @@ class Leases:
         return joined.statuses[incarnation]
 
     async def renew(self) -> float:
-        """One round."""
+        """Renew the agents that have asked since the last round. Returns the seconds to pause."""
         await self._wanted.wait()
         self._wanted.clear()
         this, self._round = self._round, _Round()
@@ -147,11 +150,14 @@ class Leases:
         finally:
             self._renewing_since = None
             this.done.set()
-        return GATHER
+        return RENEWAL_PAUSE
 
     async def expire(self) -> float:
-        """One look for silent agents. It runs on the loop that takes requests, so whatever keeps
-        heartbeats out (a stall, a freeze, an outage) leaves a gap that restarts the count."""
+        """End the agents whose leases have run out. Returns the seconds until the next call.
+
+        This runs on the loop that takes requests. So a stall or an outage that keeps heartbeats out
+        also delays this call, and after such a gap every agent gets a whole lease again.
+        """
         shortest = min(DEFAULT_LEASE, *self.declared)
         tick, slack = min(shortest / 6, 0.5), min(shortest / 3, 2.0)
         now = asyncio.get_running_loop().time()

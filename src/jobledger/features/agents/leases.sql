@@ -1,9 +1,10 @@
 -- Outside agents' claims and leases.
 
--- Claims for an agent, which from now on serves `task_options` under the shortest of their leases.
--- `lease` is null if there is no such agent. The lock on its row keeps sequences from repeating.
--- One request may call this several times. `earlier` is 'claimed' if an earlier request under its
--- `given_id` took runs, and 'overtaken' if a later one has begun; either way it takes nothing.
+-- Claims jobs for an agent, and adds `task_options` to the tasks that it serves. Its lease becomes the
+-- shortest of those tasks'. `lease` is null if there is no such agent. The lock on its row keeps sequences
+-- from repeating.
+-- One request may call this several times. `earlier` is 'claimed' if an earlier request with this
+-- `given_id` took runs, and 'overtaken' if a later one has begun. In both cases nothing is claimed.
 create function _claim_for_agent(
     claimer uuid, task_options jsonb, lanes json, session json, max_bytes bigint, is_first boolean,
     queue_names text[], given_id text, request_id uuid,
@@ -70,8 +71,9 @@ begin
     where r.incarnation = agent_id and r.claim_id = given_id order by r.sequence;
 end $$;
 
--- For an agent whose heartbeat lists nothing: the runs whose claim's reply it seems to have lost. That
--- claim cannot be repeated, the agent has claimed again since, and for a lease it has not named the run.
+-- The runs that an agent seems never to have received, if its heartbeats list none. A run counts if its
+-- claim had no ID and so cannot be repeated, the agent has claimed again since, and it has not mentioned
+-- the run for a whole lease.
 create function _find_unconfirmed_runs(me _incarnation) returns bigint[] language plpgsql stable as $$
 begin
     return array(
@@ -83,9 +85,9 @@ begin
                 where r.incarnation = me.id and r.sequence = s.sequence));
 end $$;
 
--- Renews the leases of the agents in `beating`, and of those in `polling` that hold no run: an open
--- long-poll shows too little life to keep a run. A row that someone has locked is not renewed. Lists
--- each agent's runs. An agent that has not claimed yet is told `shortest_lease`. `silent` are those
+-- Renews the leases of the agents in `beating`, and of those in `polling` that have no run. An open
+-- long-poll does not prove that an agent is working, so it keeps no run alive. A locked row is skipped.
+-- Returns each agent's runs. An agent that has not claimed yet is told `shortest_lease`. `silent` are those
 -- of `beating` that list no runs.
 create function _renew_agents(beating uuid[], polling uuid[], silent uuid[], shortest_lease float8)
 returns table (id text, lease float8, ended_by text, renewed boolean, runs json, unconfirmed bigint[])
@@ -117,9 +119,9 @@ begin
         where id = asking.id and kind = 'agent' offset 0) i;
 end $$;
 
--- Ends the agents that were silent for a whole lease during which this server was listening. A server
--- with none of an agent's tasks, such as a dashboard, is not the one that the agent calls. The server
--- passes back the two times that it was last given; a gap over `max_gap` starts the listening anew.
+-- Ends the agents that were silent for a whole lease while this server was listening. It ends only those
+-- that have one of the `served` tasks, or no task yet: the others call another server. The server passes
+-- back the two times that it was last given. After a gap over `max_gap`, listening counts from now.
 create function _expire_agents(
     served text[], max_gap float8, inout checked_at timestamptz, inout listening_since timestamptz
 ) language plpgsql @entry as $$
@@ -152,7 +154,7 @@ begin
     end if;
 end $$;
 
--- Only a token that has all of these tasks reaches the agent from now on.
+-- From now on, only a token that has all of these tasks may act as the agent.
 create function _confine_agent(agent_id uuid, task_names text[]) returns void language plpgsql @entry as $$
 begin
     perform _commit_durably();

@@ -29,7 +29,7 @@ from jobledger.engine.settle.writing import Change, RunRef, change_runs, encode_
 from jobledger.errors import DatabaseUnavailable, JobNotFound, RunReplaced
 
 MAX_DIAGNOSTICS = 100
-# Each missed guard means that another request about the same run got through.
+# A write is tried again when another request has changed the same run first.
 MAX_TRIES = 200
 HAND_BACK_TRIES = 5
 
@@ -39,7 +39,7 @@ Ruling = tuple[VerdictKind, IgnoredReason | RejectReason | None]
 
 
 class AgentEnded(RunReplaced):
-    """The incarnation is over, and its runs are others' now."""
+    """The agent's incarnation has ended, and its runs are no longer its own."""
 
 
 class AlreadyFinished(RunReplaced):
@@ -68,8 +68,8 @@ class AgentStatus(NamedTuple):
         return self.lease
 
 
-class Asker(NamedTuple):
-    """What every statement of one claim request repeats."""
+class Claimant(NamedTuple):
+    """Who is claiming. Every statement of one claim request is given these."""
 
     incarnation: str
     queues: list[str] | None
@@ -96,7 +96,7 @@ class _AgentRun(NamedTuple):
 def open_agent(
     host: str | None, pid: int | None, lease: float, only_tasks: list[str] | None
 ) -> Operation[str]:
-    """`only_tasks` are those of its token."""
+    """Returns the new incarnation's ID. `only_tasks` are the tasks that its token is limited to."""
     incarnation = str(uuid.uuid4())
     yield from open_incarnation(incarnation, Description("agent", host, pid, lease))
     if only_tasks is not None:
@@ -122,22 +122,27 @@ def end_agent(incarnation: str) -> Operation[None]:
 
 
 def claim_for_agent(
-    asker: Asker, task_options: str, lanes: list[dict[str, Any]], max_bytes: int, is_first: bool
+    claimant: Claimant,
+    task_options: str,
+    lanes: list[dict[str, Any]],
+    max_bytes: int,
+    is_first: bool,
 ) -> Operation[tuple[float, list[Claim] | None]]:
-    """Gives the agent's lease too. The claims are None if its `claim_id` has taken runs before."""
+    """Returns the agent's lease and its claims. The claims are None if an earlier request with its
+    `claim_id` took runs."""
     asked = json.dumps(lanes), first_session(Command.CLAIM_OUTSIDE), max_bytes, is_first
     ((lease, ended_by, claims, earlier),) = yield call(
-        "_claim_for_agent", asker.incarnation, task_options, *asked, *asker[1:]
+        "_claim_for_agent", claimant.incarnation, task_options, *asked, *claimant[1:]
     )
-    lease = AgentStatus(lease, ended_by).check_alive(asker.incarnation)
+    lease = AgentStatus(lease, ended_by).check_alive(claimant.incarnation)
     if earlier == "overtaken":
         raise DatabaseUnavailable("a later request has this claim_id; send it again")
     return lease, None if earlier else [Claim(**each) for each in claims or ()]
 
 
-def read_claimed_runs(asker: Asker) -> Operation[list[tuple[str, Claim]]]:
+def read_claimed_runs(claimant: Claimant) -> Operation[list[tuple[str, Claim]]]:
     """Each with its task. The fields that only a relay reads are None."""
-    rows = yield call("_read_claimed_runs", asker.incarnation, asker.claim_id)
+    rows = yield call("_read_claimed_runs", claimant.incarnation, claimant.claim_id)
     return [(run["task"], Claim._make(map(run.get, Claim._fields))) for (run,) in rows]
 
 
@@ -165,7 +170,8 @@ def time_out_runs() -> Operation[None]:
 def report_events(
     incarnation: str, sequence: int, events: Sequence[LifecycleEvent]
 ) -> Operation[tuple[list[Ruling], bool]]:
-    """Judge the events in memory and store them at once. Also says if that made a job ready."""
+    """Judge the events in memory, and store the result in one statement. Returns each event's
+    verdict and reason, and whether a job became ready."""
     ids = [event.id for event in events if event.id is not None]
     for _ in _tries():
         run, before, is_live = yield from _load(incarnation, sequence, ids)

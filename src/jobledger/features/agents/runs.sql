@@ -1,6 +1,7 @@
 -- What outside agents report about their runs. Decisions still go through `_write_decision`.
 
--- The live runs that are past their timeout and not yet asked to stop. Forgets other deadlines.
+-- The live runs that are past their timeout and not yet asked to stop. Clears the other deadlines that have
+-- passed.
 create function _find_overdue_runs(max_rows integer) returns table (job_id bigint, incarnation text, sequence bigint)
 language plpgsql @entry as $$
 #variable_conflict use_column
@@ -32,7 +33,8 @@ begin
     where r.incarnation = agent_id and r.sequence = run_sequence;
 end $$;
 
--- Stores what a batch of events came to, all or nothing. `written` is false if the guard missed.
+-- Stores the result of one request's events, all or nothing. `written` is false if the job has changed
+-- since it was read.
 create function _record_events(
     agent_id uuid, run_sequence bigint, job bigint, run_generation bigint, decision json, run_error text,
     event_ids json, refusals json, max_refusals integer, out written boolean, out lanes json
@@ -61,7 +63,8 @@ begin
     end if;
 end $$;
 
--- Ends a run and keeps the answer for a replay. False if the guard missed.
+-- Ends a run, and keeps the answer for a repeat of the request. False if the job has changed since it was
+-- read.
 create function _finish_agent_run(
     agent_id uuid, run_sequence bigint, job bigint, decision json, run_result text, run_error text,
     min_wait float8, request_fingerprint bytea
@@ -77,8 +80,8 @@ begin
     return written;
 end $$;
 
--- Appends the chunks that the run has not sent before: `sent_before` counts those ahead of these.
--- No row if there is no such run; `stop` is null if it has been replaced.
+-- Appends the chunks that have not arrived before. `sent_before` is the number of the run's chunks that
+-- come before these. Returns no row if there is no such run, and a null `stop` if it has been replaced.
 create function _append_agent_chunks(
     agent_id uuid, run_sequence bigint, sent_before bigint, joined text, step text, step_repeats integer
 ) returns table (chunks bigint, stop boolean) language plpgsql @entry set lock_timeout = '2s' as $$

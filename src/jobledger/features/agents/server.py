@@ -26,7 +26,7 @@ CHECK_TIMEOUTS_EVERY = 0.25
 
 
 class AgentServer:
-    """One life of the API on one event loop."""
+    """The background work of the API, from its start to its stop, on one event loop."""
 
     def __init__(self, store: Store) -> None:
         self.store, self.database = store, store.database
@@ -44,7 +44,7 @@ class AgentServer:
             )
 
     def _begin_closing(self) -> None:
-        """End long-polls and streams, and expire no agent any more."""
+        """End long-polls and streams, and stop expiring leases."""
         self.closing.set()
         self.claims.end_polls()
 
@@ -103,8 +103,8 @@ class AgentServer:
 
 @contextmanager
 def _before_exit_signals(warn: Callable[[], object]) -> Iterator[None]:
-    """At a signal an ASGI server closes its port, and tells its app only once every request has
-    ended. An app that must know sooner has to stand in front of the server's own handlers."""
+    """Call `warn` at SIGTERM or SIGINT, before the ASGI server's own handler. That server closes
+    its port at once, but tells the app only when every request has ended, long-polls too."""
 
     def handle(number: int, frame: FrameType | None) -> None:
         warn()

@@ -1,4 +1,4 @@
--- Outlives the run, so that a late request still finds its job and a replay its answer.
+-- Kept after the run ends, so that a late request finds its job, and a repeated one gets the same answer.
 create table _agent_run (
     incarnation uuid,
     sequence bigint,
@@ -7,11 +7,11 @@ create table _agent_run (
     chunks bigint not null default 0,
     -- When its task's timeout runs out; null once that has been dealt with.
     deadline timestamptz,
-    -- Of the request that finished it, with what that request was told.
+    -- A hash of the request that finished the run, and the outcome and state that it was told.
     fingerprint bytea,
     outcome text,
     state text,
-    -- Of the claim that took it, if the agent gave one.
+    -- The ID of the claim that took it, if the agent gave one.
     claim_id text collate "C",
     -- The agent has reported a step or progress, and so knows of it.
     is_confirmed boolean not null default false,
@@ -33,7 +33,7 @@ create index _agent_claim_by_age on _agent_claim (asked_at);
 
 create index _live_run_external on _live_run (incarnation, sequence) where external;
 
--- The IDs of the events that moved a watermark.
+-- The IDs of the events that changed a session, so that a repeat of one is ignored.
 create table _agent_event (
     job_id bigint,
     generation bigint,

@@ -1,5 +1,5 @@
--- Counting a batch's members as they end. They never touch the batch's row, which all of them would
--- queue for: their ends arrive as notices.
+-- Counting a batch's members as they end. Each end appends a notice, which a relay adds up later. If
+-- members updated the batch's row, they would all queue for it.
 
 create function _count_ended_members(jobs _moved_job[], end_state text, ended timestamptz) returns void
 language plpgsql @on(jobs_ended) as $$
@@ -45,7 +45,7 @@ end $$;
 create function _count_batches(max_batches integer, chosen bigint[] default null) returns integer
 language plpgsql @entry as $$
 declare
-    -- For each batch, and ten times as many in all.
+    -- The limit for one batch. The whole call takes ten times as many.
     max_notices constant integer := 20 * max_batches;
     notices_left integer := 10 * max_notices;
     ended record;

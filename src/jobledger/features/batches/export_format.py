@@ -4,10 +4,10 @@ empty text, and the apostrophes that keep a spreadsheet from running text as a f
 import re
 from collections.abc import Collection
 
-# In a table, the arguments stand between these.
+# The columns before the arguments, and after them.
 BEFORE = ("job_id", "task", "state")
 AFTER = ("result", "error", "key", "event_id", "group")
-# What an import takes from an export. With its event ID, a row would be a replay and not run.
+# The other columns that an import uses. With its event ID, a row would only return the old job.
 CARRIED = ("task", "key", "group")
 
 # An empty cell means that the job was not given the argument, so these values need other cells.
@@ -15,9 +15,9 @@ SPECIAL_CELLS = {None: "null", "": "'", "null": "'null"}
 SPECIAL_VALUES = {cell: value for value, cell in SPECIAL_CELLS.items()}
 
 _PREFIX = "args."
-# Where a spreadsheet may start a formula: at a cell's start and, if it expects another separator
-# and so misses the quotes, after a semicolon, a tab or a line break. An apostrophe there gets one
-# too, so that the guard can be undone.
+# A formula can start at the start of a cell. A spreadsheet that expects another separator misses
+# the quotes, so one can also start after a semicolon, a tab or a line break. Text that starts with
+# an apostrophe gets a second one, so that `unguard` restores it exactly.
 _FIRST = r"[\s\0=+\-@＝＋－＠']"
 _BREAKS = ";\t\r\n"
 _LATER = r"""(?:['"]|[^\S\t\r\n])*[=+\-@]"""

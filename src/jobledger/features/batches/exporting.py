@@ -1,4 +1,4 @@
-"""Writing jobs to a file, as JSON Lines or CSV, in memory that does not follow their number."""
+"""Writing jobs to a file, as JSON Lines, CSV or TSV. Memory does not grow with their number."""
 
 import csv
 import gzip
@@ -36,7 +36,7 @@ Format: TypeAlias = Literal["jsonl", "csv", "tsv"]
 OnProgress: TypeAlias = Callable[[int, int | None], None]
 
 _SEPARATORS = {"csv": ",", "tsv": "\t"}
-# Arguments that differ in every row are no columns. This is as many as Excel has.
+# Excel's limit. It also stops an export in which every job has other argument names.
 _MAX_COLUMNS = 16_384 - len(BEFORE + AFTER)
 _PAGE_IDS = 2000
 
@@ -103,7 +103,7 @@ def export(
 
 @contextmanager
 def _opened(to: File) -> Iterator[Any]:
-    """A file at a path is replaced only by a whole export."""
+    """Open the file to write to. A path is replaced only when the export is complete."""
     if not isinstance(to, str | os.PathLike):
         if isinstance(to, io.TextIOBase) or not hasattr(to, "write"):
             raise InvalidRequest("expected a path, or a file that was opened with 'wb'")
@@ -164,7 +164,7 @@ def _parse(lines: str) -> list[dict[str, Any]]:
     text = "[" + lines[:-1].replace("\n", ",") + "]"
     try:
         jobs: list[dict[str, Any]] = from_json(text, cache_strings="keys")
-    except ValueError:  # From SQL, a job may hold a number that is too long for this.
+    except ValueError:  # From SQL, a job may have a number that is too long for this.
         jobs = json.loads(text, parse_int=str)
     return jobs
 
@@ -181,7 +181,7 @@ def _argument_cells(given: list[dict[str, Any]], name: str, separator: str) -> l
 
 
 def _as_cells(values: list[Any], separator: str) -> list[str]:
-    """A number is left as it is, since it is no formula even with a minus."""
+    """Numbers get no apostrophe: even with a minus, a number is not a formula."""
     kinds = set(map(type, values))
     if kinds <= {int, float}:
         return _quote(list(map(repr, values)), separator)
@@ -199,7 +199,7 @@ def _as_text(value: Any) -> str:
 
 
 def _quote(cells: list[str], separator: str) -> list[str]:
-    """As `csv.writer` does, which takes several times as long."""
+    """Quote as `csv.writer` does, but several times as fast."""
     marks = separator, '"', "\n", "\r"
     whole = "".join(cells)
     if not any(mark in whole for mark in marks):
@@ -213,7 +213,7 @@ def _join(rows: Iterable[str]) -> bytes:
 
 
 def _widen(page: bytes, width: int, wider: int, separator: str) -> bytes:
-    """Give its rows an empty cell for each argument that only later rows have."""
+    """Give the page's rows an empty cell for each argument that only later pages have."""
     csv.field_size_limit(max(csv.field_size_limit(), len(page)))
     rows = csv.reader(io.StringIO(page.decode(), newline=""), delimiter=separator)
     at, empty = len(BEFORE) + width, [""] * (wider - width)

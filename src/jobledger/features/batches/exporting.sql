@@ -1,7 +1,8 @@
 -- Jobs as JSON Lines, a page at a time.
 
--- The first of these jobs, in order, that fit in a page. `last_id` is the last that it has looked at, and
--- `wanted_state` may be null. JSON holds a line break only as space, so each job takes one line.
+-- As many of these jobs, in order, as fit in a page. `last_id` is the last that it looked at. A null
+-- `wanted_state` means any. A raw line break in JSON is always white space, so it is replaced to keep each
+-- job on one line.
 create function _export_jobs(
     ids bigint[], wanted_state text, out last_id bigint, out jobs integer, out lines text
 ) language plpgsql stable @entry as $$

@@ -1,7 +1,8 @@
 """One call that fills a batch, from Python or from a file. A repeat adds only what is missing.
 
-While its requests are those in the batch's log, in order, it compares a whole chunk at once. From
-the first that differs, it looks each one up.
+The batch logs a digest of each request, in order. While a call repeats that log, a whole chunk is
+compared at once. At the first difference the call *leaves the log*, and looks up each later request
+in an index.
 """
 
 import secrets
@@ -12,7 +13,13 @@ from pydantic_core import from_json
 from jobledger.db.operation import Operation, Query, array, run_call
 from jobledger.engine.store import Store
 from jobledger.engine.submit.accept import refusal_error
-from jobledger.engine.submit.requests import Request, digest_of, encode_requests, options_of
+from jobledger.engine.submit.requests import (
+    Request,
+    check_request,
+    digest_of,
+    encode_requests,
+    options_of,
+)
 from jobledger.errors import (
     Busy,
     DatabaseUnavailable,
@@ -21,23 +28,25 @@ from jobledger.errors import (
     LedgerError,
     QueueFull,
 )
-from jobledger.features.batches.identity import identify
+from jobledger.features.batches.identity import check_repeatable, identify
 from jobledger.features.batches.old_batches import OldBatch
+from jobledger.tuning import tuning
 
-# The arguments in one commit.
+# The most bytes of arguments in one commit.
 MAX_CHUNK_BYTES = 4 * 1024 * 1024
 
 
 class Chunk:
-    """Requests that are ready to be written. Writing removes those that the batch then has."""
+    """Requests that are written in one commit. `Filling.write` removes those that are stored or
+    were there already."""
 
     def __init__(self, requests: list[Request[Any]]) -> None:
         self.requests, self.digests = requests, identify(requests)
 
 
 class Filling:
-    """An import may open the batch again that another sealed. With `in_order`, input that differs
-    from what the batch has had is refused."""
+    """With `is_import`, it may add to a batch that an earlier import sealed. With `in_order`, it
+    refuses input that does not start with the batch's requests, in their order."""
 
     def __init__(
         self, store: Store, name: str, is_import: bool = False, in_order: bool = False
@@ -182,6 +191,25 @@ class Filling:
                     "the call"
                 )
         return refusal_error(refusal, subject)
+
+
+class Adding(Filling):
+    """One call of `add`, and the chunk that it is gathering."""
+
+    def __init__(self, store: Store, name: str) -> None:
+        super().__init__(store, name)
+        self._gathered: list[Request[Any]] = []
+        self._size = 0
+
+    def fills_chunk(self, request: Request[Any]) -> bool:
+        self._gathered.append(check_request(request))
+        self._size += len(request.arguments)
+        return len(self._gathered) >= tuning.batch_chunk or self._size >= MAX_CHUNK_BYTES
+
+    def write_gathered(self) -> Operation[None]:
+        check_repeatable(self._gathered)
+        chunk, self._gathered, self._size = Chunk(self._gathered), [], 0
+        return self.write(chunk)
 
 
 def check_final(then: Request[Any]) -> Request[Any]:

@@ -1,8 +1,9 @@
--- Adding to a batch and sealing it. Whoever does holds the batch's row. The functions that may run in
--- a caller's transaction take and return text, and return a refusal rather than raise it.
+-- Adding to a batch and sealing it, each with the batch's row locked. The functions that may run in a
+-- caller's transaction take and return text. They return a refusal, since raising it would abort that
+-- transaction.
 
--- Gives its ID, whether it is of 0.1.0, whether it lacks its log, whether that is all indexed, and
--- whether it is closed to new work.
+-- Stores the batch if it is new. Returns its ID, whether it was begun on 0.1.0, whether it lacks its log,
+-- whether the whole log is indexed, and whether it is sealed or cancelled.
 create function _open_batch(batch_name text) returns text language plpgsql @entry as $$
 begin
     if not exists (select from _batch where name = batch_name) then
@@ -24,8 +25,9 @@ begin
     return b;
 end $$;
 
--- Accepts the requests that are new: all, none or, if a queue is too full for all, some. `taken` counts
--- the requests, new or not, before the first that was refused. `added` leaves out replays of event IDs.
+-- Accepts the requests that are new: all, none or, if a queue has no room for all, some. `taken` counts the
+-- requests, new or not, before the first that was refused. `added` counts the new jobs, which leaves out
+-- requests whose event ID was used before.
 create function _accept_members(
     b _batch, options text, arguments text, is_new boolean[], is_import boolean,
     out taken integer, out added integer, out refusal text, out subject text
@@ -80,8 +82,9 @@ begin
     taken := coalesce(places[trying + 1] - 1, cardinality(is_new));
 end $$;
 
--- One chunk of a call whose `place` earlier requests were the log's first. Whatever goes past the log's
--- end is new. It is refused as 'differs' at the first request that the log cannot decide.
+-- Adds one chunk of a call that has so far repeated the first `place` requests of the log. Requests past
+-- the end of the log are new. The refusal is 'differs' if a request is not the one that the log has there,
+-- or if the chunk goes past the end of a log that has been indexed.
 create function _add_in_order(
     to_batch text, place text, digests text, options text, arguments text, is_import text
 ) returns text language plpgsql @entry as $$
@@ -107,8 +110,8 @@ begin
     return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);
 end $$;
 
--- One chunk of a call that has left the log. A request is new once this call has seen more copies of it
--- than any call before, so neither the order of the source nor its length matters.
+-- Adds one chunk of a call that has differed from the log. A request is new once this call has brought more
+-- copies of it than any earlier call, so neither the order of the source nor its length matters.
 create function _add_in_any_order(
     to_batch text, this_call text, digests text, options text, arguments text, is_import text
 ) returns text language plpgsql @entry as $$
@@ -128,8 +131,9 @@ begin
     return json_build_array(answer.taken, answer.added, answer.refusal, answer.subject);
 end $$;
 
--- `digests` has the final job's, and then the one that 0.1.0 would have stored. An import that ended
--- gives its `rows`, which must be all that the batch has had; or -1 if their order did not matter.
+-- `digests` has the final job's digest, and then the one that 0.1.0 would have stored for it. `rows` is
+-- null except for an import. That passes its number of rows, which must cover the whole log, or -1 if their
+-- order did not matter.
 create function _seal_batch(sealed_id text, digests text, options text, arguments text, rows text)
 returns text language plpgsql @entry as $$
 declare
@@ -144,7 +148,7 @@ begin
         if unknown is not null then
             return json_build_array(0, 0, 'unknown', unknown::text);
         end if;
-        -- One that was opened again keeps its final job, unless it is given another.
+        -- A batch that an import has reopened keeps its final job, unless it is given another.
         if b.final_digest <> all(final) then
             perform _withdraw_final_job(b, 'its batch was given another final job');
         end if;
@@ -164,7 +168,7 @@ begin
     return json_build_array(0, 0, null, null);
 end $$;
 
--- For an import to check itself against: whether the batch has members, and the tasks that relays know.
+-- What an import checks first: whether the batch has members, and which tasks relays have declared.
 create function _describe_import(batch_name text, out is_begun boolean, out tasks text[])
 language plpgsql stable @entry as $$
 begin

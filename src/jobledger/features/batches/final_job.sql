@@ -1,4 +1,5 @@
--- A batch's final job is suspended from the seal until the batch finishes. Callers hold the batch's row.
+-- A batch's final job is suspended from the seal until the batch finishes. Callers have locked the batch's
+-- row.
 
 create function _accept_final_job(b _batch) returns bigint language plpgsql as $$
 declare
@@ -9,19 +10,19 @@ begin
     -- These, and a wake tag, take effect when it is released.
     final.delay := null;
     final.depends_on := null;
-    -- It is promised, so no queue's bound holds it back.
+    -- The final job must be accepted, even into a full queue.
     perform _append_jobs(
         array[final], final.wake is null, array(select name::text from _queue where max_pending is not null));
     update _outbox set expires_at = null where job_id = final.id;
     perform _suspend_jobs(array[final.id], 'batch');
-    -- While this is open, the job comes back to it if it is cancelled and retried.
+    -- If the job is cancelled and retried, this open wait makes it wait for the batch again.
     insert into _wait (job_id, name, kind, generation, opened_at, subject)
     values (final.id, '', 'batch', 0, _now(), b.name);
     update _batch set final_job_id = final.id where id = b.id;
     return final.id;
 end $$;
 
--- False, with nothing changed, while someone else is changing the job.
+-- Lets the final job start. Returns false, and changes nothing, if someone else has locked the job.
 create function _release_final_job(b _batch) returns boolean language plpgsql as $$
 declare
     final _request := json_populate_record(null::_request, b.final_options::json);
@@ -62,7 +63,7 @@ begin
         or exists (select from _outbox where job_id = b.final_job_id and generation > 0);
 end $$;
 
--- Cancels it unless it has settled, and leaves the batch to accept another.
+-- Cancels the final job unless it has settled, so that the batch can accept another.
 create function _withdraw_final_job(b _batch, reason text) returns void language plpgsql as $$
 begin
     if b.final_job_id is not null then

@@ -15,27 +15,29 @@ from jobledger.engine.submit.requests import Request
 from jobledger.errors import InvalidRequest
 from jobledger.registry import Registry
 
-# The places in some JSON that hold a default. Each key or index gives None, or the places within.
+# Where some JSON has defaults. A key or an index maps to None if its value is a default, and
+# otherwise to the defaults inside that value.
 Defaults: TypeAlias = "dict[str | int, Defaults | None]"
 
-# Fields whose default is made anew each time, as from the clock or at random: each one's class and
-# name.
+# Fields whose default is new each time, such as the time or a random ID, by class and name.
 Generated: TypeAlias = set[tuple[type, str]]
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 
 
 class DefaultedRequest(Request[Any]):
-    """Its arguments hold a model or a dataclass with fields that the caller did not give."""
+    """A request whose arguments contain a model or a dataclass with fields left to their
+    defaults."""
 
     __slots__ = ("defaults", "generated")
     defaults: Defaults
-    # Those that the caller did not give or, in a dataclass, may not have given.
+    # The fields that a factory filled or, in a dataclass, may have filled.
     generated: Generated
 
 
 def mark_defaults(request: Request[Any], given: Any) -> Request[Any]:
-    """`given` is the value that its arguments were encoded from, which may change later."""
+    """Record where the request's arguments have defaults. This is done as the request is made,
+    since `given`, the value that they were encoded from, may change later."""
     generated: Generated = set()
     if not ((defaults := _find_defaults(given, generated)) or generated):
         return request
@@ -58,7 +60,8 @@ def has_defaults(registry: Registry, requests: list[Request[Any]]) -> bool:
 
 
 def check_repeatable(requests: Iterable[Request[Any]]) -> None:
-    """To count a generated value would run rows twice, and to leave out a given one lose them."""
+    """Refuse a dataclass field that may have come from its factory. Comparing a generated value
+    would run a row twice, and ignoring a given one would lose a row."""
     for kind, name in find_generated(requests):
         declared = getattr(kind, "__dataclass_fields__", {}).get(name)
         if declared and declared.compare:
@@ -71,6 +74,7 @@ def check_repeatable(requests: Iterable[Request[Any]]) -> None:
 
 
 def identify(requests: Iterable[Request[Any]]) -> list[bytes]:
+    """The digest of each request."""
     digests, options, head = [], None, ""
     for request in requests:
         if request.options is not options:
@@ -105,7 +109,7 @@ def without_defaults(
 
 
 def _in_order(data: Any) -> Any:
-    """Neither the order of keys counts, nor whether a whole number has a point."""
+    """A form in which the order of keys does not matter, and 1.0 equals 1."""
     if type(data) is dict:
         return tuple(sorted([(key, _in_order(value)) for key, value in data.items()]))
     if type(data) is list:
@@ -125,7 +129,11 @@ def _remove(data: Any, defaults: Defaults) -> None:
 
 
 def _find_defaults(value: Any, generated: Generated, even_if_given: bool = False) -> Defaults:
-    """It adds to `generated`; or, with `even_if_given`, takes those fields for defaults."""
+    """Find the defaults in `value`, and add the fields that a factory filled to `generated`.
+
+    With `even_if_given`, a given value that equals its default is one too, and `generated` is only
+    read: its fields count as defaults.
+    """
     if isinstance(value, RootModel):
         return _find_defaults(value.root, generated, even_if_given)
     found: Defaults = {}
@@ -174,7 +182,7 @@ def _fields_of(kind: type) -> list[tuple[str, str, Any, bool]]:
 
 
 def _has_factory(field: Any) -> bool:
-    """One that may make something else each time, for a field that a caller can give."""
+    """Whether a caller can give the field, and its factory may make a different value each time."""
     make = (field.default if isinstance(field.default, FieldInfo) else field).default_factory
     return callable(make) and not _is_constant(make) and field.init is not False
 

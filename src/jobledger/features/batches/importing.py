@@ -27,7 +27,7 @@ from jobledger.registry import RESERVED_PREFIXES, check_task_name
 
 CHUNK_ROWS = 2000
 
-# Some rows' arguments, and for each option that the file supplies, their values.
+# The arguments of some rows and, for each job option that the file supplies, a value per row.
 Block: TypeAlias = tuple[list[str], dict[str, list[Any]]]
 
 log = logging.getLogger("jobledger")
@@ -40,13 +40,15 @@ class TaskWithOptions(Protocol):
 
 
 class Imported(NamedTuple):
-    """The rows that a file has, and how many of them became new jobs."""
+    """What `Batch.add_file` did. `lines` counts the file's rows, and `added` the new jobs."""
 
     lines: int
     added: int
 
 
 class Import:
+    """One call of `Batch.add_file`."""
+
     def __init__(
         self,
         store: Store,
@@ -72,8 +74,9 @@ class Import:
         self._stopped = Event()
 
     def final_request(self, then: Request[Any] | str | None) -> Request[Any] | None:
-        """A task that is only named is given the batch's name: as its one required argument, or
-        else as `batch`, unless it is known to take none."""
+        """The request for the final job. A task that is only named gets the batch's name as its
+        argument `batch`. If it is declared here without one, its first required argument gets it,
+        if it has any."""
         if then is None:
             return None
         registry = self._store.registry
@@ -124,12 +127,13 @@ class Import:
             codec = self._spec.signature.arguments if self._spec else None
             limits, name = self._store.registry.limits, str(getattr(file, "name", ""))
             options = self._file_options.copy()
-            # Many files lack their last line break, but so does a pipe whose writer has died.
+            # A file often lacks its last line break. In a pipe, that may mean that the writer died.
             options["allow_unended"] = options.get("allow_unended") or file.seekable()
             reader = Reader(self._task, codec, limits, options, name)
             total = None
             blocks: Iterable[Block] = ((rows.arguments, rows.options) for rows in reader.read(file))
-            # Only a pipe that no task checks is stored as it comes.
+            # Check all rows before storing any, unless it is a pipe with no annotations to check
+            # by.
             if codec or dry_run or file.seekable():
                 spool = stack.enter_context(tempfile.TemporaryFile())
                 total = self._check(reader, _rereadable(file, stack), None if dry_run else spool)
@@ -140,7 +144,7 @@ class Import:
             filling = Filling(self._store, self._batch, is_import=True, in_order=not add_missing)
             self._write(filling, self._cut_chunks(blocks), total, wait_for_room)
             self._report(reader)
-        # The empty file that a failed export leaves must not use the name up.
+        # Empty input, such as a failed export leaves, must not seal a new batch.
         if filling.seen or (self._is_begun and not add_missing):
             self._store.write(lambda _: filling.seal(then), None)
             self._store.database.notifier.notify()
@@ -216,7 +220,7 @@ class Import:
                         writing.result()
                     self._on_progress(filling.seen, total)
                     writing = writer.submit(copy_context().run, write, chunk)
-                    # Let it send that first, or it would wait for the interpreter lock.
+                    # Give the writer time to send it, or it would wait for the interpreter lock.
                     wait([writing], timeout=0.003)
                 if writing:
                     writing.result()

@@ -1,4 +1,4 @@
--- A batch's log, and the index that is made from it when a call first differs. Callers hold the
+-- A batch's log, and the index that is made from it when a call first differs. Callers have locked the
 -- batch's row.
 
 create function _read_log(of_batch bigint, place bigint, size integer) returns bytea language plpgsql as $$
@@ -31,9 +31,10 @@ begin
     on conflict (batch_id, digest, call_id) do update set copies = r.copies + excluded.copies;
 end $$;
 
--- One step for a call that differs from the log after `place` requests: it indexes more of the log, or
--- else counts more of those requests as the call's own. Returns how many of them are `counted`, or null
--- at the end. Nothing is appended to a log once its index is begun.
+-- Moves a call that differs from the log after `place` requests over to the index, a bounded step at a
+-- time. The first steps index the log. The later ones count the call's first `place` requests under its own
+-- ID. Returns the `counted` to pass next, or null at the end. Nothing is appended to a log once its index
+-- is begun.
 create function _leave_log(of_batch text, this_call text, place text, counted text) returns text
 language plpgsql @entry as $$
 declare

@@ -12,7 +12,7 @@ begin
     return b;
 end $$;
 
--- The next IDs of a batch's members, asked for in a form that only their own index can answer.
+-- The next IDs of a batch's members. The condition is written so that only `_job_by_batch` can serve it.
 create function _page_members(of_batch bigint, after bigint) returns bigint[] language plpgsql as $$
 begin
     return array(
@@ -20,7 +20,7 @@ begin
         order by batch_id, id limit 2000);
 end $$;
 
--- At the end of a reading, or the caller would take the rest for the whole batch.
+-- Raises if members were pruned, so that a reader does not take the rest for the whole batch.
 create function _check_not_pruned(b _batch) returns void language plpgsql as $$
 begin
     if coalesce(b.finished_at, b.cancelled_at) is not null then
@@ -64,14 +64,15 @@ declare
 begin
     perform _commit_durably();
     if b.cancelled_at is null then
-        -- A running member may hold the row until it is stopped, so wait only at the end.
+        -- A running member may keep the batch's row locked until it is cancelled, so wait for the row only
+        -- after the last page.
         if _page_members(b.id, after) <> '{}' then
             perform from _batch where id = b.id for no key update skip locked;
         else
             perform from _batch where id = b.id for no key update;
         end if;
         if found then
-            -- One that an import has opened again still owes its final job.
+            -- If an import has reopened it, seal it again, so that its final job runs.
             update _batch
             set cancelled_at = _now(), sealed_at = coalesce(sealed_at, case when final_options is not null then _now() end)
             where id = b.id and cancelled_at is null and finished_at is null;
@@ -124,8 +125,8 @@ begin
     where j.batch_id is not null and not exists (select from _closed_batch where id = j.batch_id offset 0);
 end $$;
 
--- Deletes part of one batch whose jobs are all gone. Its name makes a repeat harmless, as an event ID
--- does, and so is kept as long.
+-- Deletes part of one batch whose jobs are all gone. A batch makes a repeated add harmless, as an event ID
+-- does for a submit, so it is kept as long as one.
 create function _prune_batch(ended_before timestamptz, max_rows integer) returns boolean
 language plpgsql @on(prune_other) as $$
 declare

@@ -1,7 +1,7 @@
 -- Batches that were begun on 0.1.0, which kept no log, and whose digests covered every option.
 
--- The next members, from which the log is made, as a JSON array of ID, options and the arguments that
--- they were added with.
+-- The next members to log, as a JSON array of [ID, options, arguments]. A member that was retried with new
+-- arguments gives its first ones.
 create function _read_old_members(of_batch text, after text) returns text language plpgsql @entry as $$
 begin
     return (
@@ -60,9 +60,9 @@ begin
     return null;
 end $$;
 
--- One chunk of a call, judged by the digests of 0.1.0. These also know pruned members and replayed event
--- IDs, and need no access to arguments. But after an option has changed they know nothing, so a request
--- is new only once the call has repeated every member, and only until the log is begun.
+-- Adds one chunk, judged by the digests that 0.1.0 stored. Those also cover pruned members and repeated
+-- event IDs, and need no access to arguments. But once an option has changed, they match nothing. So a
+-- request counts as new only after the call has repeated every member, and only while the batch has no log.
 create function _add_by_old_digests(
     to_batch text, this_call text, place text, digests text, options text, arguments text
 ) returns text language plpgsql @entry as $$

@@ -3,7 +3,7 @@ create table _batch (
     name text collate "C" not null,
     created_at timestamptz not null default clock_timestamp(),
     total bigint not null default 0,
-    -- These lag by the batch's rows in `_notice`.
+    -- These leave out the ends that are still in `_notice`.
     done bigint not null default 0,
     failed bigint not null default 0,
     cancelled bigint not null default 0,
@@ -21,7 +21,7 @@ create table _batch (
     indexed bigint not null default 0,
     -- It was sealed because an import's input ended, so longer input opens it again.
     may_grow boolean not null default false,
-    -- It was begun on 0.1.0; and its members are not in the log yet.
+    -- Whether it was begun on 0.1.0, and whether its members have yet to be logged.
     is_old boolean not null default false,
     lacks_log boolean not null default false,
     -- How many members had settled at two recent times, for its rate.
@@ -38,13 +38,13 @@ create index _job_by_batch on _job (batch_id, id) where batch_id is not null;
 -- or have left it if `jobs` is negative.
 create index _notice_batch on _notice (subject_id) where kind = 'batch';
 
--- The digests of the requests that a batch has taken, in order, 16 bytes each. `start` counts those
--- before. A call that repeats them needs nothing else, so the usual fill writes one row for each chunk.
+-- The digests of the requests that a batch has taken, in order, 16 bytes each, with a row for each chunk.
+-- `start` is the number of requests in the earlier rows.
 create table _batch_log (batch_id bigint, start bigint, digests bytea not null, primary key (batch_id, start));
 
--- Once a call has differed from the log: how many copies of a request each call has seen, with the log
--- as call 0. The batch holds as many as the call that saw the most. The rows that 0.1.0 wrote have
--- digests of its own kind.
+-- The index that is made once a call has differed from the log: how many copies of a request each call has
+-- brought, with the log as call 0. The batch has as many as the call that brought the most. Rows that 0.1.0
+-- wrote have that release's digests.
 create table _batch_request (
     batch_id bigint,
     digest uuid,

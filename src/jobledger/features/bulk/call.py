@@ -25,8 +25,8 @@ _INSTEAD = {
 
 class BulkCall(Execution):
     is_bulk = True
-    # Leaves no room to keep follow-ups in memory. So they go into the call's transaction, whose
-    # fence holds for all of its jobs or for none.
+    # This makes the buffer of follow-up jobs look full, so they are written in the call's
+    # transaction. That commits for all of the call's jobs or for none.
     follow_up_characters = sys.maxsize
 
     def __str__(self) -> str:
@@ -35,7 +35,8 @@ class BulkCall(Execution):
 
     @cached_property
     def _decoded(self) -> tuple[list[Any], dict[int, BaseException]]:
-        """The rows, and by its place the error of each job whose arguments do not fit."""
+        """The rows, and the error of each job whose arguments do not fit, by its index in
+        `claims`."""
         rows, decode = [], self.spec.decode
         unfit: dict[int, BaseException] = {}
         for place, claim in enumerate(self.claims):
@@ -106,5 +107,5 @@ class BulkCall(Execution):
         try:
             return Change(DONE, self.spec.signature.result.encode(result))
         except InvalidRequest as error:
-            # Raised for the whole call: the handler has written as if that job were done.
+            # Fail the whole call, since the handler's writes assume that this job is done.
             raise Fail(error) from None

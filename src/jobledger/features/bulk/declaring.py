@@ -22,8 +22,8 @@ from jobledger.signatures import Signature, gives_coroutine, parameters_of
 from jobledger.values import Codec, Limits, hints_of
 
 MAX_SIZE, MAX_LINGER = 10_000, 3600
-# Calls at once, for each task in a relay. More would only take jobs that other relays could run.
-CALLS = 8
+# How many calls of a task one relay runs at once. More would take jobs that other relays could run.
+MAX_CALLS = 8
 
 
 def bulk_rules(options: TaskOptions) -> Rules:
@@ -52,13 +52,14 @@ def bulk_spec(
         *(name, rules, handler, signature, signature.arguments.decode, is_async),
         module=importing_module(),
         has_own_pool=True,
-        slots=CALLS,
+        slots=MAX_CALLS,
         bulk=Bulk(size, linger, signature.row, BulkCall),
     )
 
 
 class RowSignature(Signature):
-    """That of one job: its parameters are the row's fields, and its result is one of the list."""
+    """The signature of one job. Its parameters are the row's fields, and its result is one item of
+    the returned list."""
 
     def __init__(self, name: str, function: Callable[..., Any], limits: Limits) -> None:
         self._name, self.function = name, function
@@ -102,7 +103,7 @@ class RowSignature(Signature):
 
 
 def _callee(function: Any) -> Any:
-    """What has the annotations of a partial, or of an object that can be called."""
+    """The object that has the annotations, for a partial or a callable object."""
     return (
         function
         if hasattr(function, "func") or hasattr(function, "__wrapped__")
@@ -111,7 +112,7 @@ def _callee(function: Any) -> Any:
 
 
 def _find_rows(name: str, function: Any, hints: dict[str, Any]) -> tuple[str | None, Any]:
-    """The parameter's name, unless it comes first, and the type of its rows."""
+    """The name of the parameter that takes the rows, or None if it is the first; and their type."""
     parameters, may_be_supplied = parameters_of(function)
     required = [
         each.name
@@ -130,7 +131,7 @@ def _find_rows(name: str, function: Any, hints: dict[str, Any]) -> tuple[str | N
 
 
 def _plain(annotation: Any) -> Any:
-    """Without `Annotated`, and without an alias that a `type` statement made."""
+    """The type inside `Annotated`, or behind the alias of a `type` statement."""
     if get_origin(annotation) is Annotated:
         return _plain(get_args(annotation)[0])
     is_alias = type(annotation).__name__ == "TypeAliasType"
@@ -153,7 +154,7 @@ def _is_row(annotation: Any) -> bool:
 
 
 def _for_pydantic(row: Any) -> Any:
-    """Before Python 3.12 it takes only the TypedDict of typing_extensions."""
+    """Before Python 3.12, pydantic takes only the TypedDict of typing_extensions."""
     if sys.version_info >= (3, 12) or not typing.is_typeddict(row):
         return row
     fields = hints_of(row)
@@ -164,7 +165,7 @@ def _for_pydantic(row: Any) -> Any:
 
 
 def _fields_of(row: Any) -> dict[str, Parameter]:
-    """By the names that they have in JSON."""
+    """The row's fields as parameters, by the names that they have in JSON."""
     kind = get_origin(row) or row
     others = {}
     if issubclass(kind, BaseModel):
@@ -187,7 +188,7 @@ def _members(annotation: Any) -> tuple[Any, ...]:
 
 
 def _result_type(name: str, hints: dict[str, Any]) -> Any:
-    """That of the returned list's items, less the exceptions."""
+    """The type of the returned list's items, without the exceptions."""
     kinds: list[Any] = []
     for returned in map(_plain, _members(hints.get("return", Any))):
         if returned in (Any, list, Sequence):

@@ -1,1 +1,1 @@
-"""What operators see of groups, and set for them. The turns themselves are in engine/groups."""
+"""The operators' view of groups, and their settings. engine/groups makes groups take turns."""

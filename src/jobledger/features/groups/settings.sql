@@ -1,6 +1,6 @@
 -- Pausing a group and overriding its limits, in one task or in all.
 
--- The setting's row, made if need be, and locked.
+-- Locks and returns the setting's row, which it creates if there is none.
 create function _lock_group_setting(name text, task_name text) returns _group_setting language plpgsql as $$
 declare
     setting _group_setting;
@@ -23,18 +23,18 @@ begin
     update _group_setting s set
         paused_at = setting.paused_at, concurrency = setting.concurrency, rate = setting.rate, period = setting.period
     where s.group_name = setting.group_name and s.task = setting.task;
-    -- For every task, and not only those where it is blocked: a claim may be about to block it.
+    -- Tell every task, not only those where the group is blocked: a claim may be about to block it.
     insert into _group_notice (kind, task, group_name)
     select 'changed', name, setting.group_name from _task where setting.task in ('', name)
     union all
-    -- For those that are declared before this commits, which it cannot see.
+    -- An empty name covers the tasks that are being declared, which this transaction cannot see.
     select 'changed', '', setting.group_name where setting.task = '';
     perform _record_repair(
         action, setting.group_name || coalesce(' in ' || nullif(setting.task, ''), '') || coalesce(': ' || detail, ''),
         who, why);
 end $$;
 
--- So that claims need look for no setting once there is none.
+-- Claims skip the lookup of settings while the table is empty.
 create function _drop_empty_settings(name text) returns void language plpgsql as $$
 begin
     delete from _group_setting where group_name = name and num_nonnulls(paused_at, concurrency, rate) = 0;

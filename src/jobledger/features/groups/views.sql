@@ -11,7 +11,7 @@ begin
                 and blocked_by in ('group_concurrency', 'group_rate')));
 end $$;
 
--- It is a function so that its one pass over the pending jobs is never compiled first.
+-- This is a function so that Postgres never spends time on JIT compiling its pass over the pending jobs.
 create function _count_groups() returns table (
     name text, task text, paused boolean, pending bigint, ready bigint, running bigint, scheduled bigint,
     waiting bigint, oldest_ready_at timestamptz, concurrency integer, rate integer, period float8,
@@ -38,7 +38,7 @@ create type _group_count as (
     scheduled bigint, backoff bigint, waiting bigint, held bigint, oldest_ready_at timestamptz
 );
 
--- Apart, so that only this pass may scan a table, and not each group's lookups.
+-- A separate function, so that this pass may scan a table while the lookups for each group may not.
 create function _count_group_jobs() returns setof _group_count
 language plpgsql stable set enable_seqscan = on set enable_sort = off as $$
 declare
@@ -65,7 +65,7 @@ comment on column groups.pending is 'The sum of ready, running, scheduled, backo
 comment on column groups.ready is 'Due, and free to start but for the group''s turn, pause and limits.';
 comment on column groups.rate is 'The most starts in any period, which is in seconds.';
 comment on column groups.overridden is 'An operator has set one of these limits.';
-comment on column groups.at_limit is 'group_concurrency or group_rate, while that holds its ready jobs back.';
+comment on column groups.at_limit is 'group_concurrency or group_rate, while that keeps its ready jobs from starting.';
 
 grant execute on function _group_wait to follow, read, repair;
 grant execute on function _count_groups to read, repair;

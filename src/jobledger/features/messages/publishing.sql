@@ -42,11 +42,12 @@ is 'Publishes a message in the calling transaction and returns its ID.';
 
 grant execute on function publish to submit;
 
--- Publishes the end of each job. Messages, and whatever descends from a report, have no report.
+-- Publishes a report of each job's end. Messages get none. Nor do the jobs that a report led to, which
+-- could cause reports without end.
 create function _report_ends(jobs _moved_job[], end_state text, ended timestamptz) returns void
 language plpgsql @on(jobs_ended) as $$
 declare
-    -- The tasks whose ends someone wants. Null among them stands for all.
+    -- The tasks whose reports have a subscription. A null among them means every task.
     wanted text[] := array(
         select only_task from _subscription where starts_with(pattern, 'job.') and 'job.' || end_state ~ regex);
 begin

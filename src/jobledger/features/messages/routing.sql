@@ -23,7 +23,7 @@ begin
         where not cleared and kind <> 'agent' and ended_at is null and renewed_at + lease > (select _now()));
 end $$;
 
--- A message with other needs is left to the later release that published it.
+-- A message that needs a feature which this release lacks is left to the later release that published it.
 create view _routable_message as
 select job_id, task, queue, due_at, resume_after from _outbox
 where waits_for = 'message' and needs & ~_group_need() = 0;
@@ -45,8 +45,8 @@ begin
     select 'reroute', id from unnest(ids) id where (select waits_for from _outbox where job_id = id) = 'unrouted';
 end $$;
 
--- The same for some messages of the topics that have gained a subscription. Each of those has a
--- 'reroute' notice, with its task as the key. False if there is no such topic.
+-- Reroutes some messages of the topics that have gained a subscription. Each such topic has a 'reroute'
+-- notice, whose key is its task. Returns false if there is no such topic.
 create function _reroute_topics(max_rows integer) returns boolean language plpgsql as $$
 declare
     notice_ids bigint[];
@@ -83,7 +83,7 @@ with recursive topic as (
 )
 select * from topic;
 
--- Postgres keeps only 32 compiled patterns, so each pattern meets all of the topics in turn.
+-- Postgres caches only 32 compiled patterns, so try each pattern on all of the topics before the next.
 create function _subscribers_of(topics text[]) returns table (topic text, name text, queue text, only_task text)
 language plpgsql stable as $$
 begin
@@ -114,7 +114,7 @@ declare
         then array(select job_id from _routable_message order by job_id limit max_rows for update skip locked)
         else array(select job_id from _routable_message where job_id = any(chosen)
             order by job_id for update skip locked) end;
-    -- One that was skipped, as when an operator has locked it, holds back the later ones of its key.
+    -- If a message was skipped, as when an operator has locked it, the later ones with its key must wait.
     skipped bigint[] := array(
         select job_id from _outbox where waits_for = 'message' and job_id < taken[cardinality(taken)]
         union all select job_id from _notice where kind = 'reroute'
@@ -148,7 +148,8 @@ begin
     if not _try_lock('router') then
         return 0;
     elsif _reroute_topics(max_rows) then
-        -- Nothing is routed until all of them are back, or one might be overtaken on its key.
+        -- Route nothing until all of those are back, or a newer message with the same key could overtake
+        -- one.
         return 1;
     elsif exists (select from _notice where kind = 'reroute') then
         with gone as (delete from _notice where kind = 'reroute' returning job_id)
@@ -211,7 +212,7 @@ create function _add_subscriptions(declared json) returns void language plpgsql 
 declare
     wanted _subscription[] := array(select s from json_populate_recordset(null::_subscription, declared) s);
 begin
-    -- Waits for the router, so that no message is set aside unseen or overtaken.
+    -- Wait for the router. Otherwise it could mark a message unrouted after this has looked for those.
     perform _commit_durably(), pg_advisory_xact_lock(_lock_id('router'));
     insert into _subscription (name, pattern, regex, queue, only_task)
     select name, pattern, regex, queue, only_task from unnest(wanted)
@@ -223,8 +224,8 @@ begin
     from _subscribers_of(array(select substr(task, 7) from _unrouted_topic));
 end $$;
 
--- Forgets a pattern once every live relay that serves the subscription declares another. The one
--- that was declared last always stays: its relay may be about to start, or to come back.
+-- Deletes a pattern once every live relay declares another for the subscription. The newest pattern always
+-- stays, since its relay may be about to start or to come back.
 create function _drop_old_patterns() returns void language plpgsql @entry as $$
 begin
     delete from _subscription where ctid = any(array(

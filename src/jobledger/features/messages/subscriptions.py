@@ -12,13 +12,13 @@ from jobledger.delivery import Destination, Message
 from jobledger.engine.store import UNSET
 from jobledger.engine.submit.requests import Request, encode_options, with_options
 from jobledger.errors import InvalidRequest
-from jobledger.features.messages.holding import Sender
+from jobledger.features.messages.pausing import Sender
 from jobledger.options import rules_from
 from jobledger.registry import RESERVED_PREFIXES, Registry, TaskSpec, importing_module, task_spec
 from jobledger.signatures import Signature
 
 TOPIC, DELIVER = RESERVED_PREFIXES
-# Deliveries at once, for each subscription to a destination.
+# How many deliveries one relay sends at once, for each subscription to a destination.
 DELIVERIES = 64
 REPORTS = ("job.done", "job.failed", "job.cancelled")
 
@@ -78,7 +78,7 @@ def subscription_spec(
     if only_task is not None and not pattern.startswith("job."):
         raise InvalidRequest(f"task= narrows reports, such as job.failed; {pattern} is not one")
     extra_options: dict[str, Any] = {"pattern": pattern, "only_task": only_task, "own_pause": True}
-    # It has workers to itself, so that a destination that is down takes no one else's.
+    # It has its own workers, so that a destination that is down delays no other work.
     shared: dict[str, Any] = {"extra_options": extra_options, "has_own_pool": True}
     if isinstance(task := destination, TaskSpec):
         policy = task.rules.policy._replace(hold_on_failure=True)
@@ -100,7 +100,8 @@ def subscription_spec(
     if not inspect.iscoroutinefunction(destination.send):
         raise InvalidRequest(f"{type(destination).__name__}.send must be an async def")
 
-    # Its queue is not the user's choice, and it may be what reports why that queue is paused.
+    # Pausing the queue does not stop it: the user did not choose that queue, and these messages may
+    # be the alerts about it.
     extra_options["ignores_queue_pause"] = True
 
     rules = rules_from(
@@ -123,7 +124,8 @@ def subscription_spec(
 
 
 def _arguments(signature: Signature, message: Message) -> Any:
-    """Each parameter gets the payload's field of its name; a lone one, failing that, all of it."""
+    """A task's arguments from a message. Each parameter gets the payload's field of its name. If
+    the task has one parameter and there is no such field, it gets the whole payload."""
     names = list(signature.parameters)
     if len(names) == 1 and signature.hints.get(names[0]) is Message:
         return {names[0]: message}

@@ -5,12 +5,12 @@ create table _subscription (
     regex text not null,
     queue text collate "C" not null,
     created_at timestamptz not null default clock_timestamp(),
-    -- Of reports, it gets only those about this task.
+    -- If set, it gets only the reports about this task.
     only_task text,
     primary key (name, pattern)
 );
 
--- Failed deliveries that have no key. One with a key is found by the key that it holds.
+-- Failed deliveries that have no key. One with a key is found through `_key_owner`.
 create table _dead_letter (job_id bigint primary key) @on(pruned_with_job);
 
 create index _outbox_message on _outbox (job_id) where waits_for = 'message';

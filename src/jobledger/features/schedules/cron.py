@@ -41,7 +41,7 @@ def seconds_in(expression: str) -> int | None:
 
 @lru_cache(maxsize=4096)
 def expand(expression: str) -> str:
-    """Six fields, with numbers for names. What is left wrong is for cronsim to refuse."""
+    """The expression as six fields, with numbers in place of names. cronsim checks the rest."""
     text = expression.lower()
     if text.startswith("@") and text not in NICKNAMES:
         instead = "use @ledger.lifespan, or " if text == "@reboot" else ""

@@ -21,7 +21,8 @@ from jobledger.service import Stalled
 log = logging.getLogger("jobledger.relay")
 
 MAX_ROWS, MAX_BYTES = 1000, 8 * 1024 * 1024
-# Seconds. What a turn has not planned, or singled out, in this time stays due for the next.
+# Seconds for working out slots, and for halving after a refusal. The rest stays due for the next
+# call.
 MAX_PLANNING, MAX_SPLITTING = 0.1, 1.0
 # Longer than the wait before a refused schedule is tried again.
 REPORT_REFUSAL_FOR = 10.0
@@ -40,21 +41,22 @@ def in_utc(text: str) -> datetime:
 
 
 def fire_slots(plans: Sequence[Plan]) -> Operation[tuple[int, dict[str, list[str]]]]:
-    """How many schedules have moved on, and the names of those whose queue is full, by queue."""
+    """Returns how many schedules moved on to their next slot and, for each full queue, the names of
+    those that could not."""
     planned = to_json([plan._asdict() for plan in plans]).decode()
     ((handled, put_off),) = yield call("_fire_schedules", planned)
     return handled, put_off
 
 
 class Firer:
-    """One relay's firing."""
+    """Fires due schedules for one relay, and remembers the last refusal."""
 
     def __init__(self) -> None:
         self._refusal, self._refused_at = "", float("-inf")
 
     def fire_due(self, names: Collection[str] | None = None) -> Operation[list[str]]:
-        """Of the declared schedules of these names, or else of those that were put. Returns the
-        names that it took, unless it got nowhere with them."""
+        """Fire the declared schedules with these names or, with None, those that were put. Returns
+        the names of those that it took up, or none if it could neither fire nor postpone any."""
         chosen = None if names is None else json.dumps(list(names))
         at, rows = from_json(
             (yield from run_call("_find_due_schedules", chosen, MAX_ROWS, MAX_BYTES))
@@ -90,7 +92,8 @@ class Firer:
         self._refusal, self._refused_at = f"schedule {name!r} cannot fire: {reason}", monotonic()
 
     def _fire_apart(self, plans: Sequence[Plan], deadline: float) -> Operation[int]:
-        """Halves them until each one that the database refuses, or makes wait, is alone."""
+        """Fire them. If the database refuses or makes them wait, halve them until the cause is
+        alone, and postpone that one."""
         try:
             handled, put_off = yield from fire_slots(plans)
         except LedgerError as error:
@@ -115,8 +118,8 @@ class Firer:
 def _find_slots(
     timing: Timing, start: str, is_only_a_bound: bool, now: datetime
 ) -> tuple[datetime | None, datetime]:
-    """The latest slot that is due, and the next. `start` is the earliest that has not fired, or
-    else a time just before it."""
+    """The latest slot that is due, if any, and the next. `start` is the earliest slot that has not
+    fired or, with `is_only_a_bound`, a time before that slot."""
     first = timing.next_after(in_utc(start)) if is_only_a_bound else in_utc(start)
     if first > now:
         return None, first

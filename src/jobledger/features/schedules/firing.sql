@@ -14,7 +14,7 @@ begin
         order by _schedule_due_at(s) limit 1), '{}');
 end $$;
 
--- Changes with anything that a schedule's slots were worked out from.
+-- A value that changes whenever something that the slots were worked out from does.
 create function _schedule_guard(s _schedule) returns text language sql stable as $$
     select concat_ws(' ', hashtextextended(s.definition, 0), extract(epoch from s.since), extract(epoch from s.next_slot))
 $$;
@@ -45,8 +45,8 @@ begin
         where bytes_before < max_bytes));
 end $$;
 
--- Tries these again later, and the later the longer they have waited. Returns those to which the
--- reason is new.
+-- Sets a time to try these again: the longer one has been due, the later. Returns those whose reason has
+-- changed.
 create function _postpone_schedules(names json, reason text) returns text[] language plpgsql @entry as $$
 declare
     at timestamptz := _now();
@@ -84,9 +84,9 @@ begin
     select a.ids, a.refusal, a.subject into ids, refusal, subject from _accept_requests(requests, true) a;
 end $$;
 
--- Fires the planned slots whose guards hold; a null guard always does. A slot whose key is busy is
--- skipped. `handled` counts the schedules that have moved on, and `put_off` has the names of those
--- whose queue is full, by that queue.
+-- Fires each planned slot, unless its schedule's guard has changed. A null guard is not checked. A slot
+-- whose key is busy is skipped. `handled` counts the schedules that have moved on. `put_off` maps each full
+-- queue to the names of its schedules.
 create function _fire_schedules(planned json, out handled integer, out put_off jsonb)
 language plpgsql @entry set lock_timeout = '20ms' as $$
 declare
@@ -109,7 +109,8 @@ begin
     job_ids := array_fill(null::bigint, array[coalesce(cardinality(passed), 0)]);
     put_off := '{}';
 
-    -- All at once. After a refusal, in parts that shrink until the refused slot is alone, and grow again.
+    -- Try all at once. After a refusal, halve the part until the refused slot is alone, then double it
+    -- again.
     part := cardinality(pending);
     while cardinality(pending) > 0 loop
         part := least(part, cardinality(pending));

@@ -1,4 +1,4 @@
-"""What `ledger.schedules` does. It knows the application's declarations, stored or not."""
+"""What `ledger.schedules` does. It includes the declared schedules that no relay has stored yet."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -27,9 +27,9 @@ from jobledger.features.schedules.schedule import (
 from jobledger.features.schedules.slots import Timing
 
 PAGE = 1000
-# What a job takes from its submitter that concerns only that one submit.
+# Inherited options that concern one submit, and so must not be stored for every slot.
 _NOT_KEPT = ("parent_id", "trace", "suppress_reports")
-# How far this host's clock may be ahead of the database's before a relay must find the first slot.
+# If this host's clock is further ahead of the database's than this, a relay finds the first slot.
 _CLOCK_MARGIN = timedelta(seconds=0.25)
 
 

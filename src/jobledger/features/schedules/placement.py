@@ -1,6 +1,7 @@
-"""Whether a relay is on a database that a schedule names under another address, such as a pooler's.
+"""Finding out whether a schedule that was declared with `ledger.on(url)` is for this database.
 
-Only that database can tell, and it may be away, so it is asked on a thread.
+The relay may reach the same database under another address, such as a pooler's. Only the named
+database can tell, and it may be down, so it is asked on a thread.
 """
 
 import logging
@@ -26,7 +27,8 @@ class Placement:
         self._warned_of: set[Store] = set()
 
     def find_out(self) -> None:
-        """Once it is known, `declared_in` has that database's schedules."""
+        """Ask the databases that have not answered yet. If one proves to be this database,
+        `declared_in` then includes its schedules."""
         wait, self._wait = self._wait, 0
         if monotonic() < self._ask_at or (self._thread and self._thread.is_alive()):
             return
@@ -43,7 +45,8 @@ class Placement:
     def _unknown(self) -> dict[Store, str]:
         """The databases that may be this one, each with the name of one of its schedules."""
         store, own = self._store, self._store.database
-        # A ledger from `on` is named already, and a test's transaction reaches no other database.
+        # A ledger from `on` knows its own schedules, and a test's transaction reaches no other
+        # database.
         if store is not store.origin or own.override:
             return {}
         placed = list(store.registry.of_type(Placed).values())

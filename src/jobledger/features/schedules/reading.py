@@ -16,9 +16,16 @@ _UNITS = (("d", 86400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 class Schedule(NamedTuple):
-    """A schedule as it stands. `every` is in seconds, times are in UTC, and `args` is plain JSON.
+    """A schedule's definition and present state, from `ledger.schedules`. Times are in UTC.
 
-    `options` has the request's other options. `error` says why `next_slot` is late.
+    name, task: Its name, and the task that it submits.
+    cron, every, tz: Its timing. Either `cron` is set, or `every`, in seconds.
+    declared: True if it is declared in code, and False if it was put at run time.
+    next_slot: When it fires next. None while it is paused.
+    last_slot, last_job_id: Its latest slot and that slot's job, or None if it was skipped.
+    seen_at: When a relay that declares it last checked it.
+    error: Why `next_slot` is late, if it is.
+    args, context, options: Its request's arguments, context and other options, as JSON.
     """
 
     name: str
@@ -39,13 +46,17 @@ class Schedule(NamedTuple):
 
     @property
     def timing(self) -> str:
-        """For people to read, as in "every 15 min" or "@daily, Asia/Tokyo"."""
+        """The timing in words, as in "every 15 min" or "@daily, Asia/Tokyo"."""
         if not (every := self.every):
             return str(self.cron) if self.tz == "UTC" else f"{self.cron}, {self.tz}"
         return next(f"every {every // size} {unit}" for unit, size in _UNITS if every % size == 0)
 
     def state_at(self, now: datetime) -> str:
-        """One of "paused", "unserved" (no relay declares it any more), "late" and "active"."""
+        """The state at the time `now`: "active", "paused", "late" or "unserved".
+
+        It is "late" if a slot cannot fire, or is 20 seconds overdue. It is "unserved" if it is
+        declared in code, but no relay has declared it for a minute.
+        """
         if self.paused:
             return "paused"
         if self.declared and not (self.seen_at and now - self.seen_at < timedelta(minutes=1)):
@@ -54,7 +65,7 @@ class Schedule(NamedTuple):
         return "late" if self.error or is_overdue else "active"
 
     def next_slots(self, count: int = 3) -> list[datetime]:
-        """`next_slot` and those that follow it. There are none while it is paused."""
+        """The next `count` times at which it fires, from `next_slot`. Empty while it is paused."""
         check_count("count", count, most=10_000)
         slots, timing = [self.next_slot] if self.next_slot else [], _timing_of(self)
         with suppress(InvalidRequest):  # A relay that cannot read it either says so, in `error`.
@@ -64,7 +75,8 @@ class Schedule(NamedTuple):
 
 
 class SchedulePage(NamedTuple):
-    """`next` is the `after` of the following page, if there is one."""
+    """One page of schedules. Pass `next` as `after` for the following page; it is None on the
+    last."""
 
     schedules: list[Schedule]
     next: str | None
@@ -76,9 +88,10 @@ select coalesce(json_agg(r), '[]')::text from (
         last_slot, last_job_id, seen_at, error, options, greatest(since, last_slot) as bound, {more}
     from {{schema}}.schedules where {where} order by {order} limit %s::text::integer) r"""
 _PAYLOADS, _NO_PAYLOADS = "args, context", "null as args, null as context"
-# No name that has the prefix comes after this.
+# The upper bound sorts after every name that has the prefix.
 _HAS_PREFIX = "name between %s::text and %s::text || repeat(chr(1114111), 50)"
-# Microseconds since the epoch. Those with no next slot come last.
+# A schedule's place in the order of next slots, in microseconds since the epoch. Those with none
+# come last.
 _PLACE = "coalesce(extract(epoch from next_slot) * 1000000, 1e18)::bigint"
 
 
@@ -93,7 +106,8 @@ def read_by_name(prefix: str, after: str, limit: int) -> Operation[list[Schedule
 
 
 def read_page(prefix: str, after: str | None, limit: int, soonest: bool) -> Operation[SchedulePage]:
-    """With no arguments or contexts. A cursor is a place in time and a name."""
+    """A page without arguments or contexts. The cursor `after` is a `_PLACE`, a space and a
+    name."""
     place, _, name = (after or "0 ").partition(" ")
     if not (place.isascii() and place.isdigit() and int(place[:20]) <= 10**18):
         raise InvalidRequest(f"after must be the `next` of an earlier page, not {after!r}")
@@ -110,7 +124,7 @@ def read_page(prefix: str, after: str | None, limit: int, soonest: bool) -> Oper
 
 
 def not_yet_stored(definition: Definition) -> Schedule:
-    """How a declaration stands before any relay has served it."""
+    """The `Schedule` of a declaration that no relay has stored yet."""
     options = json.loads(definition.options)
     context = options.pop("context", None)
     return Schedule(
@@ -123,7 +137,7 @@ def not_yet_stored(definition: Definition) -> Schedule:
 def _read(
     where: str, params: list[str], limit: int, more: str, order: str = "name"
 ) -> Operation[list[dict[str, Any]]]:
-    # As text in both directions, which every driver of a caller's treats alike.
+    # Parameters and the result are text, which every driver that a caller may use treats alike.
     select = _SELECT.format(more=more, where=where, order=order)
     ((text,),) = yield Query(select, (*params, str(limit)))
     rows: list[dict[str, Any]] = json.loads(text)

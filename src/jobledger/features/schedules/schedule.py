@@ -18,7 +18,7 @@ class Definition(NamedTuple):
     """The fields are those of the SQL type `_definition`."""
 
     name: str
-    # Changes with any of the rest.
+    # A summary of the request and the timing, for telling whether they have changed.
     definition: str
     task: str
     cron: str | None

@@ -1,5 +1,5 @@
-"""A relay's part in schedules. Any relay fires those that were put, when a survey finds one due. It
-fires a declared one only while its own definition is in force."""
+"""A relay's work for schedules. Any relay fires those that were put. A relay fires a declared one
+only while its own definition is the stored one, which is said to be *in force*."""
 
 import json
 import logging

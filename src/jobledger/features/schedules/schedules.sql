@@ -20,7 +20,7 @@ begin
     return found;
 end $$;
 
--- A slot that is due stays so whatever changes, and fires with the new request.
+-- Replaces the definition. A slot that is already due stays due, and fires with the new request.
 create function _change_schedule(given _definition, at timestamptz, first_slot timestamptz) returns void
 language plpgsql as $$
 begin
@@ -38,10 +38,11 @@ begin
     where s.name = given.name;
 end $$;
 
--- Records a relay's definitions, of which one is in force for each name. One that `is_new` to the relay
--- takes over at once. One that was replaced comes back only when its successor has no relay left, so
--- an old relay that restarts cannot undo a deploy. A row that someone has locked gets no answer.
--- `standing` is 'in force', 'replaced' or 'put'; `due_in` is in seconds, and null while it is paused.
+-- Stores a relay's definitions. For each name, one definition is in force. One that the relay declares for
+-- the first time (`is_new`) takes over at once, unless it was replaced before. A replaced one returns only
+-- when no relay declares its successor, so an old relay that restarts cannot undo a deploy.
+-- A locked row gets no answer. `standing` is 'in force', 'replaced' or 'put'. `due_in` is in seconds, and
+-- null while the schedule is paused.
 create function _declare_schedules(definitions json)
 returns table (schedule_name text, standing text, due_in float8) language plpgsql @entry as $$
 declare
@@ -81,9 +82,9 @@ begin
     end loop;
 end $$;
 
--- Answers created, changed, unchanged or declared. Besides the definition, `request` has the caller's
--- reckoning of the `first_slot` after `counted_from`, which is used if it holds on the ledger's clock.
--- With `is_declared` it only stores a declaration that no relay has stored yet.
+-- Answers created, changed, unchanged or declared. Besides the definition, `request` has the `first_slot`
+-- after `counted_from`, as the caller worked it out. That is used only if the ledger's clock is between the
+-- two. With `is_declared`, it only stores a declaration that no relay has stored yet.
 create function _put_schedule(request text, why text, who text) returns text language plpgsql @entry as $$
 declare
     at timestamptz := _now();
@@ -114,7 +115,8 @@ begin
     end loop;
 end $$;
 
--- Both, so that a role which has only one is told of the other.
+-- It needs both accesses. It is granted to each, so that a role with only one gets an error that names the
+-- other.
 grant execute on function _put_schedule to submit, repair;
 
 create view schedules as

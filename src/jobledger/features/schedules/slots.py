@@ -33,7 +33,7 @@ class Timing(NamedTuple):
             step = timedelta(seconds=self.every)
             return _EPOCH + ((instant - _EPOCH) // step + 1) * step
         try:
-            slot = Slots(expand(self.cron or ""), _find_zone(self.tz)).next_after(instant)
+            slot = _CronSlots(expand(self.cron or ""), _find_zone(self.tz)).next_after(instant)
         except CronSimError as error:
             raise InvalidRequest(
                 f"cron {self.cron!r} cannot be read ({str(error).lower()}); write minute, hour, "
@@ -45,7 +45,8 @@ class Timing(NamedTuple):
         return slot
 
     def last_between(self, after: datetime, until: datetime) -> datetime | None:
-        """The latest slot in (after, until], found by halving: a long outage has millions."""
+        """The latest slot in (after, until]. It searches by halving, since a long outage has
+        millions."""
         latest = None
         while (slot := self.next_after(after)) <= until:
             latest = after = slot
@@ -66,7 +67,7 @@ def _find_zone(key: str) -> ZoneInfo:
         ) from None
 
 
-class Slots(NamedTuple):
+class _CronSlots(NamedTuple):
     cron: str
     zone: ZoneInfo
 
@@ -92,6 +93,7 @@ class Slots(NamedTuple):
         return soonest
 
     def _readings(self, wall: datetime) -> tuple[datetime, datetime]:
-        """A wall time's two instants: rising if it repeats, falling if it is skipped."""
+        """The two instants that a wall time can mean. They are equal, except that the first is
+        earlier if the time repeats, and later if it is skipped."""
         local = wall.replace(tzinfo=self.zone, fold=0)
         return local.astimezone(UTC), local.replace(fold=1).astimezone(UTC)

@@ -1,4 +1,4 @@
-"""What one run knows of its job's steps and waits, which share their names."""
+"""What one run knows of its job's steps and waits. No two of those may have the same name."""
 
 import asyncio
 from functools import cached_property
@@ -11,7 +11,7 @@ from jobledger.errors import Fail
 from jobledger.relay.execution import Execution
 
 MAX_STEPS = 1_000_000
-# Of the results that a rerun loads at once. It reads the others as it comes to them.
+# The most bytes of results that a rerun loads at once. It reads each of the others when needed.
 MAX_LOADED_BYTES = 32 * 1024 * 1024
 
 
@@ -30,18 +30,19 @@ class Checkpoints:
         self._execution, claim = execution, execution.claims[0]
         # Each step that the run has begun, and whether it has ended in an error.
         self.has_raised: dict[str, bool] = {}
-        # Those of them that are in no other step, until they are recorded.
+        # The outermost steps that have begun and are not recorded yet.
         self.unrecorded: set[str] = set()
         # What earlier runs recorded, until it is used. None until it is loaded.
         self.earlier: dict[str, Checkpoint] | None = None if claim.generation > 1 else {}
 
     @cached_property
-    def turn(self) -> asyncio.Lock:
-        """So that steps which are gathered load only once."""
+    def load_lock(self) -> asyncio.Lock:
+        """Lets only one of several concurrent steps load the checkpoints."""
         return asyncio.Lock()
 
     def begin(self, name: str, is_outermost: bool) -> bool:
-        """Returns whether a step of this name has raised earlier in the run."""
+        """Check and note the start of a step. Returns whether one of this name raised earlier in
+        the run."""
         self._execution.check_not_suspended()
         has_raised = self.has_raised.get(check_text("a step's name", name))
         if has_raised is False:

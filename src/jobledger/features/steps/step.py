@@ -20,7 +20,7 @@ class Step(Scope):
     ) -> None:
         self._codec = result_codec(function, execution.context.store.registry.limits)
         parent = inner_scope.get() or execution
-        # A step that raised may have lost only the reply to its commit.
+        # If this step raised earlier in the run, it may have committed and only lost the reply.
         self._must_read = known.begin(name, is_outermost=parent is execution)
         self._execution, self.name, self._function, self._known = execution, name, function, known
         self.outer = (*parent.outer, parent)
@@ -57,7 +57,7 @@ class Step(Scope):
         execution, token = self._execution, inner_scope.set(self)
         try:
             if self._known.earlier is None:
-                async with self._known.turn:
+                async with self._known.load_lock:
                     if self._known.earlier is None:
                         await execution.context.arun(self._known.load())
             if not (result := self._take_earlier()) and self._must_read:

@@ -1,6 +1,6 @@
--- A record for each step. `names` are JSON strings. A checkpoint that is there already stays, and the
--- answers are then the stored results. But in a step's own transaction, which is the one that waits for
--- locks, that is an error: the step's writes have landed before.
+-- Stores a checkpoint for each step. `names` are JSON strings. An existing checkpoint stays, and `answers`
+-- then has the stored results. But in a step's own transaction, which passes `wait_for_locks`, an existing
+-- one is an error: committing would repeat the step's writes.
 create function _record_checkpoints(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean, names text,
     results text, follow_ups text, out missed bigint[], out locked bigint[], out answers text[]
@@ -34,7 +34,7 @@ begin
             select (select result::text from _checkpoint c where c.job_id = i.id and c.name = i.name)
             from unnest(job_ids, step_names) as i (id, name));
     end if;
-    -- More than the separators, so some step has follow-ups.
+    -- The text is longer than its separators, so some step has follow-ups.
     if octet_length(follow_ups) >= cardinality(job_ids) then
         -- Several tries of a step can be under way. Only the one whose checkpoint was stored counts.
         select string_agg(nullif(jobs, ''), ',') into new_follow_ups from (

@@ -12,8 +12,15 @@ from jobledger.engine.results.results import AwaitedJob
 
 
 class Chunk(NamedTuple):
-    """One emitted value. Its step has started over if `(generation, repeat)` has risen since the
-    last chunk of that `step`, which is None outside steps."""
+    """One value that a job emitted, as `job.stream()` gives it.
+
+    Pass `cursor` as `after` to resume behind this chunk. `generation` is the number of the run that
+    emitted it. `step` is the step that did, or None outside steps. `repeat` counts the earlier
+    tries of that step which emitted in the same run.
+
+    If `(generation, repeat)` is higher than in the last chunk of the same `step`, that step has
+    started over, so drop its earlier chunks.
+    """
 
     cursor: int
     generation: int
@@ -31,7 +38,7 @@ _STREAMS = Kind("_read_streams", _find_changes)
 
 
 def next_page(job: AwaitedJob, after: int | None) -> Wait[str | None]:
-    """It ends with a page for `chunks_of`, or with None at the end of the stream."""
+    """A wait that gives the next page for `chunks_of`, or None at the end of the stream."""
     cursor = 0 if after is None else check_count("after", after, 0, MAX_ID)
 
     def judge(facts: list[Any], page: str | None) -> str | None:

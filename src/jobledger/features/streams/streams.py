@@ -15,7 +15,10 @@ from jobledger.relay.execution import Execution, Scope, inner_scope
 
 
 class Progress(NamedTuple):
-    """What a job last reported, and the run that did."""
+    """What a job last passed to `run.progress`: `done` out of `total`, which may be None.
+
+    `generation` is the number of the run that reported it.
+    """
 
     done: int
     total: int | None
@@ -24,14 +27,16 @@ class Progress(NamedTuple):
 
 def chunk_record(execution: Execution, open_steps: Sequence[Scope], chunk: Any) -> Record:
     encoded = execution.context.store.registry.any_json.encode(chunk)
-    # A thread without the handler's context, such as a library's callback, works for the last step.
+    # A thread without the handler's context, such as a library's callback, counts as part of the
+    # newest open step.
     steps = [inner_scope.get()] if running.get() is execution else open_steps[-1:]
     origin = _origin_of(execution, step) if steps and (step := steps[0]) else ""
     return execution.new_record("_record_chunks", (encoded, origin), is_repeatable=False)
 
 
 def _origin_of(execution: Execution, step: Scope) -> str:
-    """Each call of a step is numbered at its first chunk."""
+    """The step's [name, repeat], as JSON. Each call of a step gets its number at its first
+    chunk."""
     if step.origin is None:
         with vars(execution).setdefault("_origin_lock", threading.Lock()):
             repeats = vars(execution).setdefault("_repeats", defaultdict(count))[step.name]

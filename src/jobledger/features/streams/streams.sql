@@ -1,5 +1,4 @@
--- A record for each chunk. Within the statement, those of one job keep their order. An origin is
--- [step, repeat], or empty outside steps.
+-- Appends chunks, keeping each job's in their order. An origin is [step, repeat], or empty outside steps.
 create function _record_chunks(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean, joined text,
     origins text, out missed bigint[], out locked bigint[], out answers text[]
@@ -33,7 +32,7 @@ begin
     where generation is not null;
 end $$;
 
--- A record for each report. Of one job's, the last counts.
+-- Stores reports of progress. If a job has several, the last counts.
 create function _record_progress(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean, dones text,
     totals text, out missed bigint[], out locked bigint[], out answers text[]

@@ -10,7 +10,7 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.batches import export_format
 from jobledger.features.batches.files.columns import ABSENT, Column
 from jobledger.features.batches.files.json_rows import Objects
-from jobledger.features.batches.files.mapping import Mapping, find_name, join_columns
+from jobledger.features.batches.files.mapping import ColumnMapping, find_name, join_columns
 from jobledger.features.batches.files.options import Problems
 from jobledger.features.batches.files.table import Table
 
@@ -20,16 +20,16 @@ _LOOKS_LIKE_JSON = re.compile(r"[\[{]|(-?\d[\d.e+-]*|true|false)$").match
 class Rows(NamedTuple):
     lines: Sequence[int]
     arguments: list[str]
-    # For each option of a job that the file supplies, its value in each row. An export's also
-    # has each row's "task".
+    # For each job option that the file supplies, its value in each row. An export also gives
+    # "task".
     options: dict[str, list[Any]]
 
 
-def read_table(table: Table, mapping: Mapping, problems: Problems) -> Iterator[Rows]:
+def read_table(table: Table, mapping: ColumnMapping, problems: Problems) -> Iterator[Rows]:
     if not table.names:
         return
     columns, supplied = _match_columns(table, mapping), _match_options(table, mapping)
-    # An empty name counts only once its column proves to hold something.
+    # A column with no name is an error only if it has a value.
     unnamed = [n for n, name in enumerate(table.names) if not name]
     unnamed = [n for n in unnamed if not mapping.is_ignored(str(n + 1))]
     options: dict[str, list[Any]]
@@ -61,7 +61,11 @@ def read_table(table: Table, mapping: Mapping, problems: Problems) -> Iterator[R
 
 
 def _read_exported(
-    column: Column, lines: Sequence[int], cells: list[str], mapping: Mapping, problems: Problems
+    column: Column,
+    lines: Sequence[int],
+    cells: list[str],
+    mapping: ColumnMapping,
+    problems: Problems,
 ) -> list[Any]:
     exact = export_format.SPECIAL_VALUES | {"": ABSENT}
     texts = ["" if cell in exact else export_format.unguard(cell) for cell in cells]
@@ -79,7 +83,7 @@ def _exported_texts(name: str, cells: list[str]) -> list[str | None]:
     return [special.get(cell, export_format.unguard(cell)) for cell in cells]
 
 
-def _match_columns(table: Table, mapping: Mapping) -> dict[int, Column]:
+def _match_columns(table: Table, mapping: ColumnMapping) -> dict[int, Column]:
     names = [export_format.argument_of(n) if table.is_export else n for n in table.names]
     named = {place: name for place, name in enumerate(names) if name}
     columns: dict[int, Column] = {}
@@ -103,7 +107,7 @@ def _match_columns(table: Table, mapping: Mapping) -> dict[int, Column]:
     return columns
 
 
-def _match_options(table: Table, mapping: Mapping) -> dict[str, int]:
+def _match_options(table: Table, mapping: ColumnMapping) -> dict[str, int]:
     carried = {name: name for name in export_format.CARRIED if name in table.names}
     places = {}
     for option, wanted in ((carried if table.is_export else {}) | mapping.supplied).items():
@@ -117,7 +121,9 @@ def _list(names: list[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:30] if name)
 
 
-def read_objects(blocks: Iterator[Objects], mapping: Mapping, problems: Problems) -> Iterator[Rows]:
+def read_objects(
+    blocks: Iterator[Objects], mapping: ColumnMapping, problems: Problems
+) -> Iterator[Rows]:
     is_export = None
     for lines, texts, values in blocks:
         if values and is_export is None:
@@ -152,7 +158,7 @@ def _find_value(
     return None
 
 
-def _convert(line: int, row: dict[str, Any], mapping: Mapping, problems: Problems) -> Any:
+def _convert(line: int, row: dict[str, Any], mapping: ColumnMapping, problems: Problems) -> Any:
     """The row with its names and values as the task takes them, or None if they are already."""
     converted: dict[str, Any] = {}
     is_changed = False

@@ -1,4 +1,4 @@
-"""Converting a column's text to what its field takes, in a form that JSON can hold."""
+"""Converting a column's text to what its field takes, in a form that JSON can store."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from jobledger.features.batches.files.fields import Field
 from jobledger.features.batches.files.numbers import Numbers
 from jobledger.features.batches.files.options import BadCell, FileOptions, Problems
 
-# In place of a value: the argument is not given.
+# Stands for an argument that the row does not give.
 ABSENT: Any = object()
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1", "wahr", "vrai", "verdadero"), True)
@@ -52,7 +52,8 @@ class Column:
                 return values
             each = iter(values)
             return [next(each) if cell else self._empty for cell in cells]
-        # Cells repeat. One that is bad is read again, so that each line is named.
+        # Read each distinct cell once. A bad one is read each time, so that each of its lines is
+        # reported.
         known: dict[str, Any] = {}
         values = []
         for line, cell in zip(lines, cells, strict=True):

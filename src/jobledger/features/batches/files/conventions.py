@@ -10,7 +10,10 @@ from jobledger.features.batches.files.options import BadCell, Problems
 
 
 class Convention:
-    """`option` is the command's option that settles it, and `told` is what that was given."""
+    """What one column shows of its decimal mark, or of its order of day and month.
+
+    `option` is the command's option that chooses between the two `ways`, and `told` is its value.
+    """
 
     def __init__(self, column: str, option: str, ways: tuple[str, str], told: str | None) -> None:
         self.column, self.option, self.ways, self._told = column, option, ways, told
@@ -23,11 +26,13 @@ class Convention:
         self.tie: tuple[int, str] | None = None
 
     def show(self, way: str) -> None:
+        """Note a cell that can be read only in this way."""
         if self._told not in (None, way):
             raise BadCell(f"it is not written as {self.option} {self._told!r} says")
         self.shown.add(way)
 
     def choose(self, line: int, cell: str, usual: str | None = None) -> str:
+        """The way to read a cell that fits both. `usual` is the way to prefer, if there is one."""
         if known := self._told or self.concluded:
             return known
         self.doubt = self.doubt or (line, cell)

@@ -31,7 +31,7 @@ class Dates:
         self._kind, self._convention, self._pattern = kind, convention, pattern
 
     def read_plain(self, cells: list[str]) -> list[Any] | None:
-        """All at once, if they are in ISO 8601."""
+        """The fast path. None unless every cell is in ISO 8601."""
         text = "\n".join(cells) + "\n"
         with suppress(ValueError):
             if self._kind == "date" and not self._pattern and _ALL_DATES(text):
@@ -80,7 +80,7 @@ class Dates:
         return None
 
     def _read_date(self, line: int, text: str) -> date | None:
-        """None leaves it to the task's own validators."""
+        """None if it is not a date in a known form. The task's validators then judge the cell."""
         if moment := self._read_pattern(text):
             return moment.date()
         plain = re.sub(r"(?<=\d)(st|nd|rd|th)\b", "", _WEEKDAY.sub("", text).lower())

@@ -1,4 +1,5 @@
-"""What a task takes, in the terms of a column. Its JSON schema says so for any kind of model."""
+"""A task's parameters as a file's columns see them. They are read from its JSON schema, which has
+one form for every kind of model."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -56,7 +57,8 @@ class Fields:
         return self.by_path.get((name,)) or self.by_name.get(fold(name))
 
     def missing(self, given: set[tuple[str, ...]]) -> list[str]:
-        """The required fields that are not among these, nor within or around one of them."""
+        """The required fields that no `given` path supplies. A path supplies its field, the fields
+        inside that, and the models around it."""
         around = {path[:n] for path in given for n in range(len(path) + 1)} | {()}
         return [
             ".".join(path)
@@ -75,7 +77,7 @@ class Fields:
             kind, takes_none = _kind_of(some), len(some) < len(every)
             is_mixed = kind == "text" and any(each.get("type") != "string" for each in some)
             yield Field((*path, name), kind, required, takes_none, choices, is_mixed)
-            # A model may hold itself.
+            # A model may contain itself, so the depth is limited.
             if len(some) == 1 and len(path) < 2:
                 yield from self._walk(some[0], (*path, name))
 

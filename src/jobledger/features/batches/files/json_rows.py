@@ -12,9 +12,9 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.batches.files.options import Problems
 
 _parse = partial(from_json, allow_inf_nan=False, cache_strings="keys")
-# It only finds where a value ends, so numbers are left as text.
+# This only finds where a value ends, so it need not convert numbers.
 _find_end = json.JSONDecoder(parse_int=str, parse_float=str).raw_decode
-# A BOM stands wherever files were joined, and a code fence where the text was pasted.
+# What may come between objects. Joined files leave a BOM, and pasted text a code fence.
 _BETWEEN = re.compile(r"(?:[\s,\ufeff\x1e]+|```.*\n|```\Z)*")
 _INDENT = re.compile(r"\n\s*")
 
@@ -51,7 +51,7 @@ class JsonReader:
             )
 
     def _read_lines(self) -> Objects | None:
-        """The short way, if each line is one object."""
+        """The fast path. None unless each line is one object."""
         if self._array_line is not None or self._is_skipping:
             return None
         *texts, rest = self._text.split("\n")

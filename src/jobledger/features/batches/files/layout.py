@@ -11,7 +11,7 @@ from jobledger.errors import InvalidRequest
 from jobledger.features.batches.files.options import FileOptions, fold
 
 _SEPARATORS = ",;\t|"
-# A number, a date or an email address, which no column is named.
+# A number, a date or an email address. A row that has one is unlikely to be the header.
 _IS_DATA = re.compile(r"[-+(]?\d[\d\s.,:/T)-]*|\S+@\S+\.\w+").fullmatch
 
 
@@ -34,7 +34,7 @@ def split_rows(lines: Iterable[str], separator: str, strict: bool = False) -> An
 
 
 def find_layout(lines: list[str], known: Collection[str], options: FileOptions) -> Layout | None:
-    """`known` has the folded names that the task takes. None means that there is only space."""
+    """`known` has the task's argument names, after `fold`. Returns None if the lines are blank."""
     separators = options.get("separator") or _SEPARATORS
     if told := re.match(r'"?sep=(.)', lines[0] if lines else ""):
         separators, lines = options.get("separator") or told[1], ["\n", *lines[1:]]
@@ -69,9 +69,9 @@ def find_layout(lines: list[str], known: Collection[str], options: FileOptions) 
 
 
 def _read_sample(lines: list[str], separator: str) -> list[_Row]:
-    """Without the rows that are empty, and a code fence."""
+    """The rows of these lines, except empty ones and code fences."""
     reader, rows, line = split_rows(lines, separator), [], 1
-    # Reading the rows themselves reports it, with the right separator.
+    # The error is reported later, when the rows are read with the chosen separator.
     with suppress(csv.Error):
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]) and not cells[0].startswith("```"):
@@ -99,7 +99,7 @@ def _filled(row: _Row) -> list[int]:
 
 
 def _is_title(rows: list[_Row], place: int, used: int) -> bool:
-    """Whether the row stands above a table in which `used` columns hold something."""
+    """Whether the row is a title above the table, which has values in `used` columns."""
     row, below = rows[place], rows[place + 1 : place + 2]
     first, filled = row.cells[0], _filled(row)
     if not below:
@@ -109,7 +109,8 @@ def _is_title(rows: list[_Row], place: int, used: int) -> bool:
     if first.startswith("#") and len(filled) == 1:
         return True
     if any(map(_IS_DATA, below[0].cells)) and below[0].first_line == row.last_line + 1:
-        # Only the header stands right above data, unless that is a detail such as "Date,2027".
+        # A row right above data is the header, unless that "data" is a detail of the title, such as
+        # "Date,2027".
         return len(_filled(below[0])) <= 2 < used
     is_apart = below[0].first_line > row.last_line + 1
     if used == 1:

@@ -14,8 +14,9 @@ from jobledger.features.batches.files.options import FileOptions, fold
 Path = tuple[str, ...]
 
 
-class Mapping:
-    """It outlives one reading of a file, and so does what its columns have shown."""
+class ColumnMapping:
+    """It is kept for a second reading of the file, with the conventions that its columns have
+    shown."""
 
     def __init__(
         self, task: str, fields: Fields | None, options: FileOptions, note: Callable[[str], None]
@@ -33,7 +34,7 @@ class Mapping:
 
     @property
     def is_needed(self) -> bool:
-        """Whether JSON must be looked into."""
+        """Whether rows of JSON must be converted, and cannot be stored as they were written."""
         return bool(self.fields or self.supplied or self._ignored)
 
     def is_ignored(self, name: str) -> bool:
@@ -42,7 +43,8 @@ class Mapping:
     def column(
         self, name: str, beside: Iterable[str], separator: str = ",", is_exact: bool = True
     ) -> Column | None:
-        """None if it gives no argument. With no task to ask, `is_exact` keeps its name as it is."""
+        """The column of this name, or None if it gives no argument. `beside` has all of the row's
+        names. If the task does not list the name, `is_exact` keeps it as it is written."""
         if name not in self.columns:
             field = self._find_field(name, beside, is_exact)
             self.columns[name] = field and Column(name, field, separator, self._options)
@@ -77,7 +79,7 @@ class Mapping:
 
 
 def _as_parameter(name: str) -> str:
-    """ "Customer ID" is customer_id. A name such as customerId is taken to be meant."""
+    """Turn "Customer ID" into customer_id. A name such as customerId stays as it is."""
     words = re.sub(r"[\s-]+", "_", name := unicodedata.normalize("NFKC", name))
     return words if words == name and re.search("[a-z][A-Z]", name) else words.lower()
 

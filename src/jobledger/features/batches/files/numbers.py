@@ -39,7 +39,7 @@ class Numbers:
         self._expects_point = separator != ";"
 
     def read_plain(self, cells: list[str]) -> list[Any] | None:
-        """All at once, if they have nothing but digits, a minus and a decimal mark."""
+        """The fast path. None unless the cells have only digits, a minus and a decimal mark."""
         text = "\n".join(cells) + "\n"
         if text.count("\n") != len(cells):
             return None
@@ -53,7 +53,7 @@ class Numbers:
         return None
 
     def read(self, line: int, cell: str) -> Any:
-        """What is no number is left for the task's own validators."""
+        """A cell that is not a number is returned as it is, for the task's validators to judge."""
         signed = _SIGNED.fullmatch(cell.translate(TO_ASCII))
         opened, sign, digits, minus, closed = signed.groups() if signed else [""] * 5
         readings = {mark: n for mark in _WRITTEN if (n := _read_digits(digits, mark)) is not None}
@@ -75,7 +75,7 @@ class Numbers:
     def _usual_mark(self, digits: str) -> str | None:
         is_integer = self._kind == "integer"
         if is_integer and "." in digits and digits.endswith("000"):
-            return None  # One is as whole as a thousand.
+            return None  # 1.000 is a whole number either way.
         if self._expects_point:
             return "." if "." in digits or is_integer else None
         return "," if is_integer and "." in digits else None

@@ -1,4 +1,4 @@
-"""What a caller can say about a file, and how what is wrong with one is reported."""
+"""The options for reading a file, and the list of its bad rows."""
 
 import codecs
 import re
@@ -13,7 +13,18 @@ MAX_PROBLEMS = 20
 
 
 class FileOptions(TypedDict, total=False):
-    """How to read a file. None leaves the matter to the file."""
+    """How `Batch.add_file` reads a file. Most files need none of these.
+
+    key_column, event_id_column, group_column: The column that gives each job that option.
+    ignore_columns: Columns that are not arguments. One with no name goes by its number.
+    encoding: For text that is not Unicode, as in "cp1252".
+    separator: The character between cells, if it is not a comma, semicolon, bar or tab.
+    header_line: The number of the line that has the columns' names, from 1.
+    total_row: Whether to "skip" or "keep" a last row that looks like a total.
+    allow_unended: Accept a piped table whose last row has no line break.
+    decimal: The decimal mark, "." or ",", if the numbers do not show it.
+    date_format: "day-first", "month-first", or a `strptime` layout such as "%d/%m/%y".
+    """
 
     key_column: str | None
     event_id_column: str | None
@@ -64,7 +75,8 @@ def fold(name: str) -> str:
 
 
 class BadCell(Exception):
-    """Its text completes "line 3, column 'due': ". It leaves out the value, which may be secret."""
+    """Why a cell cannot be read. The message follows "line 3, column 'due': ", and leaves out the
+    value, which may be secret."""
 
 
 class Problems:
@@ -88,7 +100,7 @@ class Problems:
             self._found = dict(self._in_order()[: MAX_PROBLEMS + 1])
 
     def error(self, last: InvalidRequest | None = None) -> InvalidRequest:
-        """`last` is what ended the reading."""
+        """The error that lists them. `last` is the one that ended the reading, if any."""
         causes = [cause for _, cause in self._in_order()[:MAX_PROBLEMS]]
         causes += ["and more"] if self.is_full else [str(last)] if last else []
         if len(causes) == 1:

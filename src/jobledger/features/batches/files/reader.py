@@ -17,7 +17,7 @@ from jobledger.features.batches.files.arguments import Rows, read_objects, read_
 from jobledger.features.batches.files.conventions import conclude
 from jobledger.features.batches.files.fields import Fields
 from jobledger.features.batches.files.json_rows import JsonReader
-from jobledger.features.batches.files.mapping import Mapping
+from jobledger.features.batches.files.mapping import ColumnMapping
 from jobledger.features.batches.files.options import FileOptions, Problems
 from jobledger.features.batches.files.table import Table
 from jobledger.features.batches.files.text import read_text
@@ -39,7 +39,7 @@ class Reader:
     ) -> None:
         self._limits, self._options, self._name = limits, options, name
         self._fields = Fields(codec) if codec else None
-        self._mapping = Mapping(task, self._fields, options, self._note)
+        self._mapping = ColumnMapping(task, self._fields, options, self._note)
         self._problems = Problems()
         self._exported_task: Any = None
         # What was skipped or left out.
@@ -48,7 +48,7 @@ class Reader:
         self.must_repeat = False
 
     def read(self, source: IO[bytes]) -> Iterator[Rows]:
-        """It gives nothing from the first bad row on, and raises once it has listed some."""
+        """Yield the rows until one is bad. Then read on to list more bad rows, and raise."""
         self._problems = problems = Problems()
         try:
             # An unnamed database is a temporary file, so a long input takes no more memory.
@@ -71,7 +71,9 @@ class Reader:
             raise problems.error()
 
     def _note(self, text: str) -> None:
-        if text not in self.notes and len(self.notes) < _MAX_NOTES:
+        if len(self.notes) >= _MAX_NOTES and text not in self.notes:
+            text = f"There are more notes than these {_MAX_NOTES}."
+        if text not in self.notes:
             self.notes.append(text)
 
     def _conventions(self) -> list[Any]:
@@ -105,7 +107,7 @@ class Reader:
                 self._problems.add(line, None, str(error).lstrip())
 
     def _check_annotations(self, rows: Rows) -> None:
-        """As a relay will read them."""
+        """Validate the arguments as a relay will."""
         if self._fields is None:
             return
         validate: Callable[[str], Any] = self._fields.validate

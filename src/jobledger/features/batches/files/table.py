@@ -26,7 +26,8 @@ class Cells(NamedTuple):
 
 
 class Table:
-    """With `is_checked`, a task's annotations will judge each row."""
+    """A table, with its header found. `is_checked` says that a task's annotations will check each
+    row, so a short row can be filled with empty cells."""
 
     def __init__(
         self,
@@ -40,10 +41,10 @@ class Table:
     ) -> None:
         self._is_checked, self._max_size, self._options = is_checked, max_size, options
         self._problems, self._note = problems, note
-        # How much text the reader has been given, and whether that ends with a whole line.
+        # How many characters have been read, and whether the last line lacks its line break.
         self._chars, self._is_unended = 0, False
         self._may_be_cut = not options.get("allow_unended", True)
-        # The limit is the process's own, so it is only ever raised.
+        # This limit is shared by the whole process, so never lower it.
         csv.field_size_limit(max(csv.field_size_limit(), max_size))
         lines, sample = chain.from_iterable(self._split_lines(blocks)), []
         for line in islice(lines, (options.get("header_line") or 0) + _SAMPLE_LINES):
@@ -63,7 +64,7 @@ class Table:
         self._lines = chain(sample[self._above :], lines)
 
     def read(self) -> Iterator[Cells]:
-        held: tuple[int, list[str]] | None = None
+        total: tuple[int, list[str]] | None = None
         for lines, rows in self._read_rows():
             if lines and lines[0] == self._above + 1 and _is_units(rows[0]):
                 self._note(f"The units on line {lines[0]} were skipped.")
@@ -75,15 +76,15 @@ class Table:
                 self._problems.add(
                     lines[-1], None, f"{cause}; if it is whole, pass --allow-unended"
                 )
-            if held:
-                yield Cells([held[0]], [[cell] for cell in held[1]])
-            held = None
+            if total:
+                yield Cells([total[0]], [[cell] for cell in total[1]])
+            total = None
             if _is_total(last := [column[-1] for column in cells.columns]):
-                held = cells.lines[-1], last
+                total = cells.lines[-1], last
                 cells = Cells(cells.lines[:-1], [column[:-1] for column in cells.columns])
             if cells.lines:
                 yield cells
-        match held and self._options.get("total_row"), held:
+        match total and self._options.get("total_row"), total:
             case "keep", (line, last):
                 yield Cells([line], [[cell] for cell in last])
             case "skip", (line, _):
@@ -133,12 +134,13 @@ class Table:
         yield lines, rows
 
     def _unpadded(self) -> Iterator[str]:
-        """A strict reader finds a quote that is not closed, but takes no space after one."""
+        """The lines, without spaces after closing quotes. Only a strict `csv.reader` reports an
+        unclosed quote, and it refuses those spaces."""
         ends = f"{re.escape(self.separator)}\r\n"
         quoted = re.compile(rf'((?:^|[{ends}]) *"(?:[^"]|"")*+") *(?=[{ends}]|\Z)')
         for number, line in enumerate(self._lines, self._above + 1):
             if '" ' in line:
-                # A line that starts no row goes on with a quoted cell.
+                # A line that does not start a row continues a quoted cell.
                 opening = '"' * (number != self._row_line)
                 line = quoted.sub(r"\1", opening + line)[len(opening) :]
             yield line

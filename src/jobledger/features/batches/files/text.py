@@ -1,4 +1,4 @@
-"""A file's text, a block at a time. A pipe's comes as soon as it is there."""
+"""A file's text, a block at a time. Text from a pipe is passed on as soon as it arrives."""
 
 import codecs
 import gzip
@@ -38,7 +38,7 @@ class _Blocks(io.RawIOBase):
 
 
 def read_text(source: IO[bytes], encoding: str | None) -> Iterator[str]:
-    """No block ends between a CR and its LF."""
+    """Decompress and decode it. No block ends between a CR and its LF."""
     head, blocks = _peek(source)
     try:
         if head.startswith(b"\x1f\x8b"):

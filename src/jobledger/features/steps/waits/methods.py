@@ -21,8 +21,11 @@ Ends: TypeAlias = list[T | JobFailed | JobCancelled]
 
 
 class Waits:
-    """Each wait is a named step. While it has no outcome it raises `Suspended`, and the job holds
-    no worker. The next run starts from the top, and what is recorded answers at once."""
+    """The methods of `Run` that wait. Each wait is a step, with a name that is unique in its job.
+
+    A wait that has no outcome yet raises `Suspended`, which ends the run and frees its worker. The
+    next run starts from the top, and recorded steps and waits return at once.
+    """
 
     __slots__ = ("_execution", "_job", "_steps")
     _execution: Execution
@@ -34,10 +37,18 @@ class Waits:
         return kind(self._execution, self._steps, *args)
 
     def sleep(self, name: str, until: Deadline, /) -> None:
-        """Wait for this long from the first call, or until this time."""
+        """Suspend the job for a duration, or until a time. It uses no worker meanwhile.
+
+            run.sleep("cool off", timedelta(hours=1))
+
+        `name` must be unique among the job's steps and waits. `until` is seconds, a timedelta or a
+        datetime with a time zone. A duration counts from the first call. The handler then runs
+        again from the top, so put earlier writes and side effects in steps.
+        """
         self._wait(Sleep, name, until).call()
 
     async def asleep(self, name: str, until: Deadline, /) -> None:
+        """Suspend the job for a duration, or until a time. The async twin of `sleep`."""
         await self._wait(Sleep, name, until).acall()
 
     @overload
@@ -66,9 +77,16 @@ class Waits:
         timeout: Deadline | None = None,
         returns: Any = Any,
     ) -> Any:
-        """Take the oldest unread value of the signal, by default `name`, as the type `returns`.
+        """Suspend the job until `job.send` gives it a value, and return that value.
 
-        Raises WaitTimeout if none was sent within `timeout` of the first call.
+            approval = run.receive("approval", timeout=timedelta(days=3), returns=Approval)
+
+        `name` must be unique among the job's steps and waits. It takes the oldest unread value of
+        `signal`, by default `name`, even one that was sent before this call. The value is converted
+        to the type `returns`. As after `sleep`, the handler runs again from the top.
+
+        Raises WaitTimeout if none is sent within `timeout`, which is a duration from the first
+        call, or a datetime. Raises InvalidRequest if the value does not fit `returns`.
         """
         return self._wait(Receive, name, signal, timeout, returns).call()
 
@@ -98,13 +116,22 @@ class Waits:
         timeout: Deadline | None = None,
         returns: Any = Any,
     ) -> Any:
+        """Suspend the job until it is sent a value. The async twin of `receive`."""
         return await self._wait(Receive, name, signal, timeout, returns).acall()
 
     def call(self, name: str, request: Request[T], /) -> T:
-        """Submit a child, once, and wait for its result. Raises JobFailed or JobCancelled."""
+        """Submit a child job, suspend this job until the child has settled, and return its result.
+
+            receipt = run.call("charge", charge.request(order_id))
+
+        `name` must be unique among the job's steps and waits. As after `sleep`, the handler runs
+        again from the top, but the child is submitted only once. It cannot have an `event_id`,
+        `wake` or `on_busy`. Raises JobFailed or JobCancelled if the child did not succeed.
+        """
         return self.gather(name, [request])[0]
 
     async def acall(self, name: str, request: Request[T], /) -> T:
+        """Submit a child job and wait for its result. The async twin of `call`."""
         return (await self.agather(name, [request]))[0]
 
     @overload
@@ -118,10 +145,13 @@ class Waits:
     def gather(
         self, name: str, requests: Requests[Any], /, *, return_exceptions: bool = False
     ) -> list[Any]:
-        """Submit children, once, and wait until all have settled. Returns their results in order.
+        """Like `call` for up to 200,000 children, which run side by side. Returns their results in
+        order.
 
-        The first that did not succeed raises JobFailed or JobCancelled. With `return_exceptions`,
-        each error takes the place of a result.
+            labels = run.gather("labels", [label.request(parcel) for parcel in parcels])
+
+        It waits until all have settled. The first that did not succeed then raises JobFailed or
+        JobCancelled. With `return_exceptions`, each such error takes its child's place in the list.
         """
         results: list[Any] = self._wait(Gather, name, requests, return_exceptions).call()
         return results
@@ -137,5 +167,6 @@ class Waits:
     async def agather(
         self, name: str, requests: Requests[Any], /, *, return_exceptions: bool = False
     ) -> list[Any]:
+        """Submit child jobs and wait for their results. The async twin of `gather`."""
         results: list[Any] = await self._wait(Gather, name, requests, return_exceptions).acall()
         return results

@@ -12,7 +12,7 @@ from jobledger.errors import EventConflict, QueueFull
 
 
 class Signal:
-    """It is checked and encoded here, before any transaction is opened."""
+    """A value to send. It is checked and encoded here, before any transaction is opened."""
 
     def __init__(
         self,

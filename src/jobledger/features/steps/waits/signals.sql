@@ -15,7 +15,7 @@ begin
     if octet_length(given) > 2000 then
         perform _prefer_lz4();
     end if;
-    -- Twice if a sender with the same event ID commits first.
+    -- This runs twice if a sender with the same event ID commits first.
     loop
         if its_event_id is not null then
             select name = signal and value::jsonb = given::jsonb into is_same
@@ -37,7 +37,7 @@ begin
     return 'sent';
 end $$;
 
--- The way in from Python. As `_accept_jobs` does, it takes and returns text.
+-- `send` for Python. Like `_accept_jobs`, it takes and returns text.
 create function _accept_signal(details text, given text, mode text) returns text language plpgsql @entry as $$
 declare
     asked json := details;

@@ -20,7 +20,7 @@ Calls: TypeAlias = Generator[Any, Any, T]
 
 
 class Wait(ABC):
-    # As it is stored, and then the kinds of checkpoint that it can end with.
+    # The kinds of checkpoint that it can end with. The first is also the kind of the stored wait.
     kinds: ClassVar[tuple[str, ...]]
 
     def __init__(self, execution: Execution, known: Checkpoints, name: str) -> None:
@@ -70,7 +70,7 @@ class Wait(ABC):
             known.unrecorded.discard(name)
             return (yield from self._answer(outcome))
         except BaseException:
-            # Its record may yet be under way, so the run cannot try it again.
+            # The run may try this wait again only if it got no outcome.
             known.has_raised[name] = name in known.unrecorded
             raise
         finally:
@@ -103,7 +103,8 @@ class Wait(ABC):
             raise Fail(refusal)
 
     def _as_outcome(self, error: E) -> E:
-        """Every run would get this error again, so it is not worth another attempt."""
+        """Mark the error as this wait's outcome. Uncaught, it fails the job at once, since every
+        later run would get it too."""
         error._wait = self._name
         return error
 

@@ -1,13 +1,13 @@
--- A run comes to a wait: it is opened once, and its outcome is recorded once, as a checkpoint.
+-- Waits. Each is opened once, and its outcome is recorded once, as a checkpoint.
 
 create type _asked_wait as (
     job_id bigint, generation bigint, name text, kind text, subject text, seconds float8, at timestamptz,
     awaited integer, children text
 );
 
--- A record for each wait. `children` are as `_append_follow_ups` takes them, but with no IDs. An answer
--- is null if the job must be suspended, and else the kind of its checkpoint, a space and its result. The
--- result is left out of a reply that has grown large.
+-- Opens each wait, and ends it if it can. `children` are as `_append_follow_ups` takes them, but with no
+-- IDs. An answer is null if the job must be suspended. Otherwise it is the checkpoint's kind, a space and
+-- its result. Once the reply is large, results are left out.
 create function _record_waits(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean, details text,
     children text, out missed bigint[], out locked bigint[], out answers text[]
@@ -50,7 +50,7 @@ begin
             -- A run that is being cancelled starts no children.
             and (a.awaited = 0 or (select stop from _live_run where job_id = a.job_id) is distinct from 'cancel')
     ), stored as (
-        -- The row's lock also puts a record and its repeat in turn.
+        -- The row's lock also makes a repeat of this record wait for the first.
         insert into _wait as w (job_id, name, kind, generation, opened_at, until, subject, awaited)
         select job_id, name, kind, generation, opened,
             -- `at` is on the handler's clock, which a test's `advance` does not move.
@@ -103,7 +103,7 @@ begin
             perform _raise_invalid(taken);
         end if;
     end if;
-    -- They are promised to their parent, so no queue's bound holds them back.
+    -- Children are accepted even into a full queue.
     perform _append_jobs(requests, any_keyed, array(select name::text from _queue where max_pending is not null));
     insert into _awaited_job
     select r.parent_id, a.name, r.id from unnest(requests) r join unnest(asked) a on a.job_id = r.parent_id
@@ -113,8 +113,8 @@ begin
     end if;
 end $$;
 
--- Each child's [ID, task, state, result or error], or null while one is pending. A result that is done
--- cannot change, so a large one is left where it is, and is null here.
+-- Each child's [ID, task, state, result or error], or null while one is pending. A large result is given as
+-- null and not copied, since the result of a done job cannot change.
 create function _read_children(w _wait) returns json language plpgsql stable as $$
 declare
     share integer := greatest(256 * 1024 / greatest(w.awaited, 1), 64);

@@ -1,7 +1,7 @@
 -- Subscriptions whose destination has asked for a wait, or for no more messages.
 
--- With no `seconds`, it is paused until an operator resumes it.
-create function _hold_subscription(task_name text, asked_by bigint, seconds float8) returns void
+-- Pauses the subscription for `seconds` or, if that is null, until an operator resumes it.
+create function _pause_subscription(task_name text, asked_by bigint, seconds float8) returns void
 language plpgsql @entry as $$
 begin
     if seconds is not null then
@@ -14,12 +14,12 @@ begin
     end if;
 end $$;
 
-create function _is_subscription_held(task_name text) returns boolean language plpgsql stable @entry as $$
+create function _is_subscription_paused(task_name text) returns boolean language plpgsql stable @entry as $$
 begin
     return _read_pauses() -> 'tasks' ->> task_name is not null;
 end $$;
 
-create function _find_held_subscriptions() returns setof _fault language plpgsql stable @on(faults) as $$
+create function _find_paused_subscriptions() returns setof _fault language plpgsql stable @on(faults) as $$
 begin
     return query
     select f.* from _queue q, _repairable_fault(

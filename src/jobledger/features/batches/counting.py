@@ -1,4 +1,4 @@
-"""What relays do for batches."""
+"""The relays' work for batches: counting the members that have ended."""
 
 from collections.abc import Iterator
 from functools import partial
