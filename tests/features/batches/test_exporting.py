@@ -88,10 +88,10 @@ def test_no_cell_is_a_formula_and_late_arguments_get_a_column(ledger, check, dra
 @pytest.mark.parametrize("format", ["csv", "tsv", "jsonl"])
 def test_null_empty_and_absent_arguments_come_back_as_they_were(ledger, format):
     @ledger.task
-    def note(text: str | None = "x", n: int | None = 1, mode: Literal["", "a"] = "a"): ...
+    def note(text: str | None = "x", n: int | None = 1, mode: Literal["", " a", "a"] = "a"): ...
 
     rows = [{"text": text} for text in (None, "", "null", "'null", "'", " ")]
-    rows += [{}, {"n": None}, {"mode": ""}]
+    rows += [{}, {"n": None}, {"mode": ""}, {"mode": " a"}]
     ledger.batch("b").add(note.request(**row) for row in rows)
     ledger.batch("b").export(out := io.BytesIO(), format)
     for name, task in {"checked": note, "unchecked": "other"}.items():

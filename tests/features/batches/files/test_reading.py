@@ -244,3 +244,12 @@ def test_the_fields_of_models_are_columns():
     ]
     with pytest.raises(InvalidRequest, match="line 2, column 'Order ID': .*greater than 0"):
         read("Order ID\n0\n", task)
+
+
+def test_notes_that_are_left_out_are_mentioned():
+    def task(n: int): ...
+
+    reader = Reader("t", Signature("t", task, Limits()).arguments, Limits(), {}, "")
+    header = ",".join(["n", *(f"other{place}" for place in range(25))])
+    list(reader.read(io.BytesIO(f"{header}\n1\n".encode())))
+    assert reader.notes[20:] == ["There are more notes than these 20."]

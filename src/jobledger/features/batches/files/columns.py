@@ -63,6 +63,8 @@ class Column:
         return values
 
     def read(self, line: int, cell: str, problems: Problems) -> Any:
+        if cell and cell in self._words:  # First, since a choice may start or end with a space.
+            return self._words[cell]
         if not (cell := cell.strip()):
             return self._empty
         try:
