@@ -9,7 +9,7 @@ from collections.abc import (
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jobledger.admin import Admin, retention
-from jobledger.checks import MAX_ID, Duration, check_count, check_name
+from jobledger.checks import Duration, check_count, check_id, check_name
 from jobledger.db.address import Source
 from jobledger.db.database import Database
 from jobledger.db.own_threads import in_own_thread
@@ -163,7 +163,7 @@ class Ledger(Declarations):
 
     def job(self, id: int) -> Job[Any]:
         """Return a handle on the job with this ID. This does not check that the job exists."""
-        return Job(self._store, check_count("a job ID", id, most=MAX_ID))
+        return Job(self._store, check_id("a job ID", id))
 
     def queue(self, name: str, *, max_pending: int | None = None) -> Queue:
         """Return a handle on a queue, to pause or resume it. A queue needs no declaration.

@@ -188,6 +188,25 @@ def test_its_yield_raises_a_failed_commit_and_a_timeout(ledger, drain, sql, writ
     assert seen == {"doubled": "IntegrityError", "slow": "TimeoutError"}
 
 
+def test_a_write_that_its_own_code_does_not_show_fails_with_the_fix(ledger, write, writes):
+    def audit(run):
+        run.db.execute(*write("audit"))
+
+    @ledger.middleware
+    def indirect(run):
+        audit(run)
+        yield
+
+    @ledger.task
+    async def handler():
+        raise AssertionError("it must not run without its middleware")
+
+    handler.submit()
+    with pytest.raises(Fail, match="`run.db` appears in the generator's own body"):
+        testing.drain(ledger)
+    assert writes() == []
+
+
 def test_what_a_run_says_of_its_job(ledger, drain):
     seen = []
 

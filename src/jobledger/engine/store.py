@@ -74,7 +74,9 @@ class RunningHandler(Protocol):
     @property
     def write_lock(self) -> "threading.RLock": ...
     def transaction(self, is_async: bool) -> HandlerTransaction: ...
-    def blocked(self) -> AbstractContextManager[None]:
+    def blocked(
+        self, database: object, subject: int | str, timeout: Any
+    ) -> AbstractContextManager[Any]:
         """Encloses a wait for a result, a batch or a stream, which keeps the handler's worker."""
 
 

@@ -115,26 +115,18 @@ class Dispatcher:
         urgent: bool,
         stop: bool,
     ) -> None:
-        added = {claim.sequence: Execution(context, spec, (claim,)) for claim in claims}
-        if stop:
-            for execution in added.values():
-                execution.stop = StopCause.SHUTDOWN
-        was_idle = not self.executions
-        self.executions |= added
-        self._bytes += sum([len(claim.args) for claim in claims])
-        starting, latest = [], self._latest
-        for execution in added.values():
-            (claim,) = execution.claims
-            is_known = claim.job_id in latest or claim.key in latest
-            if is_known and self._refuse_overlap(execution, claim):
-                continue
-            latest[claim.job_id] = execution
+        starting, executions, latest = [], self.executions, self._latest
+        # It does what `_note` does, without the cost of a call for each job.
+        for claim in self._accept(context, spec, claims):
+            execution = Execution(context, spec, (claim,))
+            executions[claim.sequence] = latest[claim.job_id] = execution
             if claim.key is not None:
                 latest[claim.key] = execution
             starting.append(execution)
+        if stop:
+            for execution in starting:
+                execution.stop = StopCause.SHUTDOWN
         pool.add(starting, urgent)
-        if was_idle:
-            self._on_first_job()
 
     def gather(
         self,
@@ -146,17 +138,20 @@ class Dispatcher:
         urgent: bool,
     ) -> None:
         """As `dispatch`, for calls of up to `size` jobs."""
-        was_idle, latest, starting = not self.executions, self._latest, []
-        self._bytes += sum([len(claim.args) for claim in claims])
-        for claim in claims:
-            if claim.job_id in latest or claim.key in latest:
-                alone = self.executions[claim.sequence] = Execution(context, spec, (claim,))
-                if self._refuse_overlap(alone, claim):
-                    continue
-            starting.append(claim)
-        self._gatherer.add(context, spec, starting, pool, size, urgent)
-        if was_idle:
+        self._gatherer.add(context, spec, self._accept(context, spec, claims), pool, size, urgent)
+
+    def _accept(self, context: RunContext, spec: TaskSpec, claims: list[Claim]) -> list[Claim]:
+        """Count the claims in, and return those that may start."""
+        if not self.executions:
             self._on_first_job()
+        self._bytes += sum([len(claim.args) for claim in claims])
+        latest = self._latest
+        return [
+            claim
+            for claim in claims
+            if (claim.job_id not in latest and claim.key not in latest)
+            or not self._refuse_overlap(Execution(context, spec, (claim,)), claim)
+        ]
 
     def _note(self, execution: Execution, claims: Iterable[Claim]) -> None:
         executions, latest = self.executions, self._latest
@@ -195,6 +190,7 @@ class Dispatcher:
             holds = same_job in earlier and execution.spec.rules.policy.hold_on_crash
             outcome = Outcome.STOPPED if holds else Outcome.RELEASED
             execution.end_all(Change(Ended(outcome), min_wait=OVERLAP_WAIT))
+            self.executions[claim.sequence] = execution
             self._on_finished([execution])
         return bool(earlier)
 

@@ -3,15 +3,13 @@
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
-from math import inf
 from typing import TYPE_CHECKING, Any
 
 from pydantic_core import from_json
 
-from jobledger.clock import monotonic
 from jobledger.core.outcomes import StopCause
 from jobledger.db.operation import Operation
 from jobledger.engine.claim.claims import Claim
@@ -22,6 +20,7 @@ from jobledger.engine.submit.accept import accept_encoded
 from jobledger.errors import Fail, InvalidRequest, LedgerError, RunReplaced, Suspended
 from jobledger.logging import fields_of
 from jobledger.registry import TaskSpec
+from jobledger.relay.blocking import CanBlock
 from jobledger.relay.run_context import RunContext
 from jobledger.tracing import RunSpan
 from jobledger.values import UnknownField
@@ -56,7 +55,7 @@ class Scope:
 inner_scope: ContextVar[Scope | None] = ContextVar("jobledger_scope", default=None)
 
 
-class Execution(Scope):
+class Execution(Scope, CanBlock):
     """One call of a handler, for one claimed job or, in a bulk task, for several."""
 
     # Most executions never set these, so they are not set in `__init__`.
@@ -80,9 +79,6 @@ class Execution(Scope):
     handle: Any = None
     # Called once the outcome is fixed, if some middleware has yet to finish.
     on_ended: Callable[["Execution"], None] | None = None
-    # When it was last in a wait that keeps its worker; infinite while it is.
-    blocked_until = 0.0
-    on_blocked: Callable[["Execution"], None] | None = None
     span: RunSpan | None = None
     # True while middleware runs in a greenlet, where `run.db` works for an async handler too.
     is_bridged = False
@@ -189,22 +185,6 @@ class Execution(Scope):
         lock: threading.RLock = vars(self).setdefault("_write_lock", threading.RLock())
         return lock
 
-    @contextmanager
-    def blocked(self) -> Iterator[None]:
-        waits: list[None] = vars(self).setdefault("_waits", [])
-        waits.append(None)
-        self.note_blocked(True)
-        try:
-            yield
-        finally:
-            waits.pop()
-            self.note_blocked(bool(waits))
-
-    def note_blocked(self, is_blocked: bool) -> None:
-        self.blocked_until = inf if is_blocked else monotonic()
-        if self.on_blocked:
-            self.on_blocked(self)
-
     def replaced_error(self) -> RunReplaced:
         return RunReplaced(
             f"this run no longer owns job {self.claims[0].job_id}; its writes are refused"
@@ -278,7 +258,7 @@ class Execution(Scope):
         if is_async != self.spec.is_async and not self.is_bridged:
             raise Fail(
                 "an async def handler must not block: use run.async_db, asubmit() and apublish(). "
-                "Its middleware can use run.db, if the generator's own code names it"
+                "Its middleware can write too, if `run.db` appears in the generator's own body"
                 if self.spec.is_async
                 else "a def handler uses run.db, submit() and publish(), not their async twins"
             )

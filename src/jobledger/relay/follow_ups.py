@@ -95,6 +95,8 @@ def follow_ups_for(
         or execution.context.store is not store
         or execution.spec.is_async != is_async
         or execution.context.is_forked
+        # A bulk call's submits go in its transaction, which commits for all of its jobs or none.
+        or execution.is_bulk
     ):
         return None
     scope = inner_scope.get() or execution

@@ -137,7 +137,7 @@ def _end(
         failure = record_failure(execution, failure, lost, by_handler=True)
     for alone, error in execution.failed_alone:
         report_failure(alone, error)
-        if not execution.context.keeps_tracebacks:
+        if not execution.context.is_drain:
             drop_tracebacks(error)
     if entered:
         if execution.on_ended:
@@ -150,7 +150,7 @@ def _end(
             execution.span.end(cast(Ended, end.given).outcome, shown)
         except Exception as error:
             log_own_error(execution, "its span is lost", error)
-    if failure is not None and not execution.context.keeps_tracebacks:
+    if failure is not None and not execution.context.is_drain:
         drop_tracebacks(failure)
     if execution.handle:
         del execution.handle  # They refer to each other, which would keep the job's arguments.

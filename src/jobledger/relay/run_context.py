@@ -53,8 +53,8 @@ class RunContext:
         self._direct_recorder, self._pid = DirectRecorder(store.database), os.getpid()
         self._recorder = recorder or self._direct_recorder
         self.middleware = store.registry.middleware
-        # For a test, which raises a handler's error again.
-        self.keeps_tracebacks = False
+        # A test's drain runs one job at a time, and keeps tracebacks to raise errors again.
+        self.is_drain = False
 
     @property
     def is_forked(self) -> bool:

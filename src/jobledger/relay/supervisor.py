@@ -147,9 +147,11 @@ class Supervisor:
             self._start(writer, self._group_commit.turn)
         self._start(self._monitoring, monitor.check_runs)
         self._start(Service("handler loop"), self._handler_loop.check)
-        stages = claimer, settler, BlockedWorkers(dispatcher, claimer)
-        stalls = StallDetector([each.oldest_items for each in stages])
+        blocked = BlockedWorkers(dispatcher, claimer)
+        stalls = StallDetector([each.oldest_items for each in (claimer, settler, blocked)])
         self._start(Service("stall detector"), stalls.check)
+        every = tuning.stalled_after / 5
+        self._maintain(BackgroundWork("blocked runs", blocked.find_obstacles, every=every))
         listening = lease.database.async_connection(timeout=tuning.statement_timeout)
         self._start(listener := Service("listener"), partial(listening.listen, claimer.look_now))
         self._listener = self.services[listener]

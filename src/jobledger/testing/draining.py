@@ -171,7 +171,7 @@ class _Drain:
         with ExitStack() as undo:
             test = undo.enter_context(use_transaction(self._ledger, tx, self._runner is None))
             self._context = RunContext(self._store, self._incarnation, 2, test)
-            self._context.keeps_tracebacks = True
+            self._context.is_drain = True
             if test is not None:
                 undo.enter_context(test.forbid_commits())
             needs_greenlet = test is not None and test.connection.dialect.is_async

@@ -248,8 +248,10 @@ class StandInRun:
     def log_fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("job_id", "task", "attempt", "context")}
 
-    def blocked(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def blocked(
+        self, database: object, subject: int | str, timeout: Any
+    ) -> AbstractContextManager[Any]:
+        return nullcontext(timeout)
 
     def loop_from_thread(self) -> None:
         return None

@@ -36,6 +36,12 @@ class Wait(NamedTuple, Generic[T]):
     # the watch's thread, so it must be quick, and leaves the payload's decoding to the waiter.
     judge: Callable[[Any, Any], T]
 
+    @property
+    def subject(self) -> int | str:
+        """The job's ID or the batch's name. It is the question, or the question's first item."""
+        subject: int | str = self.question[0] if isinstance(self.question, tuple) else self.question
+        return subject
+
 
 def as_ranges(ids: Iterable[int]) -> tuple[str, str, str]:
     """Arrays of the first ID, the last ID and the first's place, for each consecutive stretch."""

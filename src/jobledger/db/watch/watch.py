@@ -31,16 +31,19 @@ class Watch:
 
     def wait(self, wait: Wait[T], timeout: Duration | None) -> T:
         """What the wait's judge returns. A timeout is raised only after a look at its end."""
-        with self._blocking_handler():
+        with self._blocking_handler(wait, timeout) as timeout:
             return self._wait(wait, timeout)
 
     async def await_(self, wait: Wait[T], timeout: Duration | None) -> T:
-        with self._blocking_handler():
+        with self._blocking_handler(wait, timeout) as timeout:
             return await self._await(wait, timeout)
 
-    def _blocking_handler(self) -> AbstractContextManager[None]:
+    def _blocking_handler(
+        self, wait: Wait[T], timeout: Duration | None
+    ) -> AbstractContextManager[Duration | None]:
         handler: Any = self._database.in_handler()
-        return handler.blocked() if handler else nullcontext()
+        database = self._database
+        return handler.blocked(database, wait.subject, timeout) if handler else nullcontext(timeout)
 
     def _wait(self, wait: Wait[T], timeout: Duration | None) -> T:
         deadline = _Deadline(timeout)

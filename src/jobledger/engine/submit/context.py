@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextvars import Context, ContextVar, copy_context
+from functools import cache
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -13,7 +14,7 @@ from jobledger.values import Codec, Limits
 
 MAX_CONTEXT_BYTES = 8192
 
-_ANY_CONTEXT = Codec("the context", dict[str, Any], Limits())
+_NOT_SET = object()
 # Of every ledger in the process.
 _variables: set[ContextVar[Any]] = set()
 
@@ -35,11 +36,16 @@ def carry(registry: Registry, variable: ContextVar[Any], annotation: Any) -> Non
     _variables.add(variable)
 
 
+@cache
+def _context_codec() -> Codec:
+    return Codec("the context", dict[str, Any], Limits())
+
+
 def check_context(what: str, context: Any) -> dict[str, Any]:
     """As plain JSON values."""
     if not isinstance(context, Mapping):
         raise InvalidRequest(f"{what} must be a dict or None, not a {type(context).__name__}")
-    encoded = _ANY_CONTEXT.encode(dict(context), ordered=True)
+    encoded = _context_codec().encode(dict(context), ordered=True)
     check_context_size(encoded)
     plain: dict[str, Any] = from_json(encoded)
     return plain
@@ -56,12 +62,11 @@ def check_context_size(encoded: str) -> None:
 def read_variables(registry: Registry) -> dict[str, Any]:
     """The carried variables that are set here, as plain JSON values."""
     values: dict[str, Any] = {}
-    here = copy_context()
     for name, (variable, codec) in registry.of_type(Carried).items():
-        if (value := here.get(variable)) is not None:
-            values |= from_json(codec.encode({name: value}, exact=True))
-        elif variable in here:
+        if (value := variable.get(_NOT_SET)) is None:
             values[name] = None
+        elif value is not _NOT_SET:
+            values |= from_json(codec.encode({name: value}, exact=True))
     return values
 
 

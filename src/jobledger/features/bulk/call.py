@@ -1,6 +1,5 @@
 """One call of a bulk task's handler: the rows that it is given, and an end for each job."""
 
-import sys
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -25,9 +24,6 @@ _INSTEAD = {
 
 class BulkCall(Execution):
     is_bulk = True
-    # This makes the buffer of follow-up jobs look full, so they are written in the call's
-    # transaction. That commits for all of the call's jobs or for none.
-    follow_up_characters = sys.maxsize
 
     def __str__(self) -> str:
         others = f" and {len(self.claims) - 1} more" if len(self.claims) > 1 else ""

@@ -233,7 +233,8 @@ class Worker:
             # A thread may outlive its run, but must send nothing after the run's final message.
             with self._sending:
                 if not execution.closed:
-                    self._send({"is_blocked": execution.blocked_until == math.inf})
+                    is_blocked = execution.blocked_until == math.inf
+                    self._send({"blocked": [is_blocked, execution.blocked_on]})
 
     def _listen(self) -> None:
         with suppress(EOFError, OSError):

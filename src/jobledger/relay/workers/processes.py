@@ -240,8 +240,8 @@ class ProcessPool(ThreadPool):
             execution.ask_to_stop(execution.stop)
         while isinstance(answer := worker.receive(overdue), dict):
             execution.location = answer.get("location", execution.location)
-            if "is_blocked" in answer:
-                execution.note_blocked(answer["is_blocked"])
+            if "blocked" in answer:
+                execution.note_blocked(*answer["blocked"])
             if "ended" in answer:
                 _take_ends(execution, *answer["ended"])
         if answer is not None:
