@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import psycopg
 from psycopg.rows import tuple_row
 
-from jobledger.db.identity import Identity, only_on
+from jobledger.db.identity import Identity, after_identity_check
 from jobledger.db.operation import Operation, Query, Rows, T, adrive, drive
 from jobledger.db.release import Schema
 from jobledger.errors import InvalidRequest
@@ -54,7 +54,7 @@ def run(
                 f"tx is an async {type(tx).__name__}; await the async twin, such as asubmit()"
             )
     if own is not None:
-        operation = only_on(own, _notes_of(tx, execute), operation)
+        operation = after_identity_check(own, _notes_of(tx, execute), operation)
     if pooled:
         with _unprepared(tx.connection.driver_connection if execute is _on_sqlalchemy else tx):
             return drive(operation, partial(execute, tx, schema))
@@ -77,7 +77,7 @@ async def arun(
             return result
         case "async psycopg":
             if own is not None:
-                operation = only_on(own, _notes.setdefault(tx, {}), operation)
+                operation = after_identity_check(own, _notes.setdefault(tx, {}), operation)
             with _unprepared(tx if pooled else None):
                 return await adrive(operation, partial(_on_async_psycopg, tx, schema))
     raise InvalidRequest(

@@ -41,7 +41,9 @@ class OtherIdentity(Exception):
         )
 
 
-def only_on(own: Identity, notes: dict[Any, Any], operation: Operation[T]) -> Operation[T]:
+def after_identity_check(
+    own: Identity, notes: dict[Any, Any], operation: Operation[T]
+) -> Operation[T]:
     """`notes` lasts as long as the caller's connection, so that each is asked once."""
     if notes.get(Identity) != own:
         found = notes[Identity] = Identity(*(yield READ_IDENTITY)[0])

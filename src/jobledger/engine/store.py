@@ -21,7 +21,7 @@ from jobledger.registry import ExternalSpec, Registry, TaskSpec
 UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
 
 
-class Step(NamedTuple):
+class ItemWork(NamedTuple):
     """How background work is done for chosen items, so that a refused one can be left out."""
 
     # Given a limit, and the IDs and keys to leave out, the oldest items that are due: the ID of
@@ -42,7 +42,7 @@ class BackgroundWork(NamedTuple):
     # It runs before the relay claims anything.
     at_start: bool = False
     # The same work, for a relay to do in parts once the database has refused `run`.
-    steps: Sequence[Step] = ()
+    by_item: Sequence[ItemWork] = ()
     # It falls due by the time of day, so a test's drain leaves it to `advance`.
     by_the_clock: bool = False
 

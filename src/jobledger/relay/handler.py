@@ -9,7 +9,7 @@ from jobledger.core.decisions import Ended
 from jobledger.core.outcomes import Outcome, StopCause
 from jobledger.db.operation import Operation
 from jobledger.engine.claim.claims import Claim
-from jobledger.engine.settle.writing import Change, Group, write_ends
+from jobledger.engine.settle.writing import AlikeRuns, Change, write_ends
 from jobledger.engine.store import running
 from jobledger.engine.submit.context import set_variables
 from jobledger.errors import Fail, InvalidRequest, LedgerError
@@ -190,7 +190,7 @@ def _settle(execution: Execution) -> Operation[None]:
         shared = end.given, claim.generation, claim.revision, claim.counts and tuple(claim.counts)
         alike.setdefault(shared, []).append((claim, end))
     groups = [
-        Group(
+        AlikeRuns(
             runs[0][0].situation(execution.spec.rules.policy, execution.context.incarnation),
             [claim.job_id for claim, _ in runs],
             [claim.sequence for claim, _ in runs],

@@ -27,7 +27,7 @@ class Maintenance:
         self._connections, self._on_progress = connections, on_progress
         self._is_wanted = self._is_working = False
         self.refusals = Service(f"{work.name} (refused items)")
-        self._set_aside = [SetAside(step) for step in work.steps]
+        self._set_aside = [SetAside(each) for each in work.by_item]
 
     @property
     def is_busy(self) -> bool:

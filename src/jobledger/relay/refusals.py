@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jobledger.clock import monotonic
 from jobledger.db.operation import Operation, array
 from jobledger.engine.settle.writing import WriteResult
-from jobledger.engine.store import Step
+from jobledger.engine.store import ItemWork
 from jobledger.errors import DatabaseUnavailable, LedgerError, SchemaError
 
 MAX_ITEMS, MAX_RETRIED = 1000, 100
@@ -41,7 +41,7 @@ class SetAside:
     Nothing is stored: each relay finds them for itself, and they stay due in the database.
     """
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: ItemWork) -> None:
         self._step = step
         self.items: dict[Item, Refusal] = {}
 

@@ -14,7 +14,7 @@ from jobledger.db.operation import Operation, call, run_call
 from jobledger.engine.leases.incarnations import Description
 from jobledger.engine.leases.recovery import recover_orphans
 from jobledger.engine.settle.writing import WriteResult
-from jobledger.engine.store import BackgroundWork, Step, Store
+from jobledger.engine.store import BackgroundWork, ItemWork, Store
 from jobledger.errors import DatabaseUnavailable, LedgerError
 from jobledger.relay.blocked_workers import BlockedWorkers
 from jobledger.relay.claimer import Claimer
@@ -166,8 +166,8 @@ class Supervisor:
         # Recover in two halves at once: one connection would be slower than the workers.
         for half in (0, 1):
             recover = partial(self._recover, half)
-            step = Step(partial(call, "_list_orphans", half), recover)
-            work = BackgroundWork(f"recovery {half + 1}", recover, steps=[step])
+            by_item = ItemWork(partial(call, "_list_orphans", half), recover)
+            work = BackgroundWork(f"recovery {half + 1}", recover, by_item=[by_item])
             self._recovery.append(self._maintain(work))
         self._maintain(BackgroundWork("connection check", monitor.check_connections, every=1))
         self._reconciler = self._maintain(
@@ -189,7 +189,7 @@ class Supervisor:
     def _maintain(self, work: BackgroundWork) -> Maintenance:
         maintenance = Maintenance(work, self._connections, self._on_progress)
         self._start(maintenance.service, maintenance.turn)
-        if work.steps:
+        if work.by_item:
             self._start(maintenance.refusals, maintenance.retry_refused)
         return maintenance
 

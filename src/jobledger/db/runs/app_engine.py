@@ -98,14 +98,14 @@ def _load_text(loads: Callable[[str], Any], data: str | bytes) -> Any:
 def copy_listeners(source: Engine | None, target: Engine) -> None:
     connect = []
     if source is not None:
-        connect = _only_on(source.pool, target.pool, "connect")
+        connect = _own_listeners(source.pool, target.pool, "connect")
         for ours, theirs, names in (
             (target.pool, source.pool, _POOL_EVENTS),
             (target, source, _names_of(ConnectionEvents)),
             (target.dialect, source.dialect, _names_of(DialectEvents) - {"do_connect"}),
         ):
             for name in names:
-                for listener in _only_on(theirs, ours, name):
+                for listener in _own_listeners(theirs, ours, name):
                     options: Any = {"retval": True} if name in _RETURNING else {}
                     event.listen(ours, name, listener, **options)
     event.listen(target.pool, "connect", partial(_set_up, connect))
@@ -115,7 +115,7 @@ def _names_of(events: type) -> set[str]:
     return {name for name in vars(events) if not name.startswith("_")} - {"dispatch"}
 
 
-def _only_on(theirs: Any, ours: Any, name: str) -> list[Any]:
+def _own_listeners(theirs: Any, ours: Any, name: str) -> list[Any]:
     """The application's own listeners. Those on a class already hear every engine."""
     shared = list(getattr(ours.dispatch, name))
     return [

@@ -16,7 +16,7 @@ from jobledger.engine.settle.writing import (
     encode_decision,
     lane_heads,
 )
-from jobledger.engine.store import BackgroundWork, Step, Store
+from jobledger.engine.store import BackgroundWork, ItemWork, Store
 
 MAX_ROWS = 1000
 # Of several conflicts over one job, the one that comes last here decides.
@@ -25,17 +25,17 @@ _EXPIRE = Change(Command.CANCEL, error="expired: it did not start in time")
 
 
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
-    conflicts = Step(partial(call, "_list_key_notices", ["join", "wake"]), decide_conflicts)
-    expiry = Step(partial(call, "_list_expired"), cancel_expired)
-    yield BackgroundWork("conflicts", decide_conflicts, {"join", "wake"}, steps=[conflicts])
-    yield BackgroundWork("admission", admit_jobs, {"admit", "timer"}, steps=admission_steps())
-    yield BackgroundWork("expiry", cancel_expired, {"expiry"}, steps=[expiry])
+    conflicts = ItemWork(partial(call, "_list_key_notices", ["join", "wake"]), decide_conflicts)
+    expiry = ItemWork(partial(call, "_list_expired"), cancel_expired)
+    yield BackgroundWork("conflicts", decide_conflicts, {"join", "wake"}, by_item=[conflicts])
+    yield BackgroundWork("admission", admit_jobs, {"admit", "timer"}, by_item=admission_by_item())
+    yield BackgroundWork("expiry", cancel_expired, {"expiry"}, by_item=[expiry])
 
 
-def admission_steps() -> list[Step]:
+def admission_by_item() -> list[ItemWork]:
     return [
-        Step(partial(call, "_list_due_timers"), _fire_timers),
-        Step(partial(call, "_list_key_notices", ["admit"]), _admit_keys),
+        ItemWork(partial(call, "_list_due_timers"), _fire_timers),
+        ItemWork(partial(call, "_list_key_notices", ["admit"]), _admit_keys),
     ]
 
 

@@ -191,7 +191,7 @@ begin
     end if;
 end $$;
 
--- The rest is for a relay whose `_admit_jobs` was refused: see `Step` in engine/store.py.
+-- The rest is for a relay whose `_admit_jobs` was refused: see `ItemWork` in engine/store.py.
 
 create type _due_item as (id bigint, key text, name text);
 

@@ -173,7 +173,7 @@ begin
 end $$;
 
 -- The same for the newest notices alone, so that a backlog of older ones hides no newcomer.
-create function _hear_latest(task_name text) returns integer language plpgsql as $$
+create function _apply_newest_notices(task_name text) returns integer language plpgsql as $$
 begin
     return _update_lines(task_name, coalesce(pg_sequence_last_value('_group_notice_id_seq'), 0) - 1000, 1001);
 end $$;
@@ -208,7 +208,7 @@ begin
     foreach task_name in array tasks loop
         exit when handled >= max_rows;
         if _lock_groups(task_name) then
-            handled := handled + _update_lines(task_name, 0, max_rows) + _hear_latest(task_name);
+            handled := handled + _update_lines(task_name, 0, max_rows) + _apply_newest_notices(task_name);
         end if;
     end loop;
     select json_agg(json_build_array(task, queue, needs, rank, job_id)) into lanes

@@ -220,7 +220,7 @@ declare
 begin
     -- All relays lock in the order of the tasks' names.
     for c in select * from (select * from unnest(asked) where _lock_groups(task) offset 0) locked order by lane loop
-        perform _hear_latest(c.task);
+        perform _apply_newest_notices(c.task);
         room := least(c.quota, case when c.concurrency is not null or c.rate is not null
             then _reserve_room(c.task, c.concurrency, c.rate, c.period) end);
         width := ceil(room::float8 / c.call_size);

@@ -32,7 +32,7 @@ class Change(NamedTuple):
     failed_wait: str = ""
 
 
-class Group(NamedTuple):
+class AlikeRuns(NamedTuple):
     """Runs that share a situation and an input."""
 
     before: Situation
@@ -136,7 +136,7 @@ def write_changes(
     return WriteResult(len(job_ids) - len(missed), missed, lane_heads(lanes))
 
 
-def write_ends(groups: Sequence[Group]) -> Operation[WriteResult]:
+def write_ends(groups: Sequence[AlikeRuns]) -> Operation[WriteResult]:
     """One statement for runs that end together, in whatever situations. It waits for locks."""
     if len(groups) == 1:
         return (yield from write_changes(*groups[0], by_run=True, wait_for_locks=True))

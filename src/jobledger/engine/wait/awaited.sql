@@ -55,7 +55,7 @@ begin
 end $$;
 
 -- Why a dependant can never start, if it cannot.
-create function _find_lost_prerequisite(dependant bigint) returns text language plpgsql stable as $$
+create function _explain_bad_prerequisite(dependant bigint) returns text language plpgsql stable as $$
 begin
     return (
         select format('it depends on job %s, which %s', a.awaited_id,
@@ -67,7 +67,7 @@ end $$;
 
 -- Asks for a review of whatever waits for these jobs. A job has at most one parent, whose ID is lower
 -- than its dependants'. Those can be many, so they are found later, in pages.
-create function _notice_waiters(jobs _moved_job[], end_state text, ended timestamptz) returns void
+create function _request_reviews(jobs _moved_job[], end_state text, ended timestamptz) returns void
 language plpgsql @on(jobs_ended) as $$
 declare
     has_noticed boolean;

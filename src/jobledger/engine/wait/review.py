@@ -7,14 +7,14 @@ from jobledger.core.decisions import Command
 from jobledger.db.operation import Operation, array, call
 from jobledger.engine.settle.situations import LoadedJob
 from jobledger.engine.settle.writing import Change, WriteResult, change_jobs, lane_heads
-from jobledger.engine.store import BackgroundWork, Step, Store
+from jobledger.engine.store import BackgroundWork, ItemWork, Store
 
 MAX_ROWS = 1000
 
 
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
-    step = Step(partial(call, "_list_wait_notices"), review_waits)
-    yield BackgroundWork("waits", review_waits, {"review", "dependants"}, steps=[step])
+    by_item = ItemWork(partial(call, "_list_wait_notices"), review_waits)
+    yield BackgroundWork("waits", review_waits, {"review", "dependants"}, by_item=[by_item])
 
 
 def review_waits(chosen: list[int] | None = None) -> Operation[WriteResult]:

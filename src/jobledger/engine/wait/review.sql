@@ -14,7 +14,7 @@ begin
 end $$;
 
 -- Turns notices of ended jobs into notices for their dependants. `job_id` says how far one has come.
-create function _notice_dependants(max_rows integer, chosen bigint[]) returns integer language plpgsql as $$
+create function _request_dependants_reviews(max_rows integer, chosen bigint[]) returns integer language plpgsql as $$
 declare
     taken _notice[] := array(select n from _take_notices('dependants', max_rows, chosen) n);
     share integer := 5 * max_rows / greatest(cardinality(taken), 1);
@@ -57,7 +57,7 @@ end $$;
 
 -- Whether each prerequisite has ended, or is sure to see its dependant when it does. One that is locked
 -- is not: its end may be half written, and have looked for dependants before this one committed.
-create function _will_notice(dependant bigint) returns boolean language plpgsql as $$
+create function _is_sure_of_notice(dependant bigint) returns boolean language plpgsql as $$
 begin
     return not exists (
         select from _awaited_job a
@@ -122,7 +122,7 @@ begin
     if not _try_lock('waits') then
         return;
     end if;
-    handled := _notice_dependants(max_rows, chosen);
+    handled := _request_dependants_reviews(max_rows, chosen);
     taken := array(
         select distinct on (job_id) n from _take_notices('review', max_rows, chosen) n order by job_id, state, id);
     noticed := array(select job_id from unnest(taken) order by id);
@@ -165,9 +165,9 @@ begin
             continue;
         end if;
         -- Once is enough, and a blocker is set only after that.
-        is_sure := case when w.name = '' and w.blocker is null then _will_notice(w.job_id) else true end;
+        is_sure := case when w.name = '' and w.blocker is null then _is_sure_of_notice(w.job_id) else true end;
         -- From one snapshot, so that a prerequisite that fails or is retried is not taken for done.
-        select _find_blocker(w), case when w.name = '' then _find_lost_prerequisite(w.job_id) end into pending, lost;
+        select _find_blocker(w), case when w.name = '' then _explain_bad_prerequisite(w.job_id) end into pending, lost;
         if lost is not null then
             cancels := cancels || jsonb_build_array(jsonb_build_array(w.job_id, suspended.revision, lost));
             blocked := blocked || w.job_id;
@@ -215,7 +215,7 @@ begin
     end if;
 end $$;
 
--- For a relay whose review was refused: see `Step` in engine/store.py. A job's ID serves as the key.
+-- For a relay whose review was refused: see `ItemWork` in engine/store.py. A job's ID serves as the key.
 create function _list_wait_notices(max_rows integer, skipped bigint[], skipped_keys text[])
 returns setof _due_item language plpgsql stable @entry as $$
 begin

@@ -5,12 +5,12 @@ from functools import partial
 
 from jobledger.db.operation import Operation, array, call, run_call
 from jobledger.engine.settle.writing import WriteResult
-from jobledger.engine.store import BackgroundWork, Step, Store
+from jobledger.engine.store import BackgroundWork, ItemWork, Store
 
 
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
-    step = Step(partial(call, "_list_uncounted_batches"), count_batches)
-    yield BackgroundWork("batch counting", count_batches, when_due={"batch"}, steps=[step])
+    by_item = ItemWork(partial(call, "_list_uncounted_batches"), count_batches)
+    yield BackgroundWork("batch counting", count_batches, when_due={"batch"}, by_item=[by_item])
 
 
 def count_batches(chosen: list[int] | None = None) -> Operation[WriteResult]:

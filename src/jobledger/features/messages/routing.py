@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from jobledger.db.operation import Operation, array, call, run_call
-from jobledger.engine.admit.admission import admission_steps, admit_jobs
+from jobledger.engine.admit.admission import admission_by_item, admit_jobs
 from jobledger.engine.settle.writing import WriteResult
-from jobledger.engine.store import BackgroundWork, Step, Store
+from jobledger.engine.store import BackgroundWork, ItemWork, Store
 from jobledger.features.messages.subscriptions import DELIVER
 from jobledger.registry import TaskSpec
 
@@ -17,8 +17,8 @@ MAX_MESSAGES, MAX_BYTES = 1000, 8 * 1024 * 1024
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
     specs = store.registry.tasks.values() if is_relay else ()
     yield BackgroundWork("subscribing", lambda: add_subscriptions(specs), at_start=True)
-    steps = [Step(partial(call, "_list_due_messages"), _route_chosen), *admission_steps()]
-    yield BackgroundWork("router", route_messages, when_due={"message", "reroute"}, steps=steps)
+    by_item = [ItemWork(partial(call, "_list_due_messages"), _route_chosen), *admission_by_item()]
+    yield BackgroundWork("router", route_messages, when_due={"message", "reroute"}, by_item=by_item)
     yield BackgroundWork("pattern clean-up", drop_old_patterns, every=2)
 
 
