@@ -168,6 +168,17 @@ def test_one_prune_takes_a_whole_chain(ledger, sql, prune, tune, length, chunk):
     assert prune() == length
 
 
+def test_prerequisites_with_more_dependants_than_one_search_reads(ledger, sql, prune, tune):
+    tune(prune_chunk=1000)
+    sql("""select count(submit('t', depends_on => first.ids)) from generate_series(1, 160),
+        (select array_agg(submit('t')) as ids from generate_series(1, 160)) first""")
+    *others, last = ids(sql)
+    sql("select _repair_jobs('cancel', %s::bigint[], null, null)", others)
+    assert prune() == 159
+    ledger.job(last).cancel()
+    assert prune() == 161
+
+
 def test_members_go_with_a_final_job_that_did_not_succeed(ledger, prune, echo, broken):
     batch = ledger.batch("b")
     batch.add([echo.request(str(n)) for n in range(4)])

@@ -1,7 +1,7 @@
 """The one function that decides what happens to a job.
 
-`decide` sees a job's situation but no IDs: the guard of the write matches those. So one decision
-serves every job in the same situation, and a batch costs one statement.
+`decide` is given a job's situation but no IDs; the write checks those. So one decision serves all
+jobs in the same situation, and one statement writes it for all of them.
 """
 
 from dataclasses import dataclass
@@ -70,7 +70,7 @@ class JobFacts(NamedTuple):
     stop: StopCause | None = None
     # None while it runs, and once it has settled.
     stage: Stage | None = None
-    # Whether it has a pending child, of a wait that is still open.
+    # Whether it is waiting for a child that is still pending.
     has_children: bool = False
 
 
@@ -92,7 +92,7 @@ class Command(StrEnum):
     MISS = auto()  # its relay does not have the run, as when a failover has lost its end
 
 
-# What a request's `on_busy` does to the jobs ahead of it. SQL answers `reject`, at the submit.
+# What a request's `on_busy` does to the jobs ahead of it. `reject` is decided in SQL, at submit.
 DISPLACES = {OnBusy.REPLACE: Command.REPLACE, OnBusy.COALESCE: Command.MERGE}
 
 
@@ -101,7 +101,7 @@ class Ended(NamedTuple):
 
     outcome: Outcome
     attested: bool = False
-    # The run has named its own wait, which takes the place of the backoff.
+    # The handler gave a delay, as in `Retry(after=30)`, which replaces the backoff.
     own_wait: bool = False
 
 
@@ -118,8 +118,11 @@ Input = Command | Ended | Observe
 
 @dataclass(frozen=True, slots=True)
 class Requeue:
-    """Run the job after a random wait within these bounds. If `isolated`, in a child process; if
-    `separated`, while no other such job runs in its relay."""
+    """Run the job again after a random delay within these bounds, in seconds.
+
+    An `isolated` job runs in a child process. A `separated` job runs only while its relay has no
+    other separated job.
+    """
 
     earliest: float = 0.0
     latest: float = 0.0
@@ -134,7 +137,7 @@ class AskToStop:
 
 @dataclass(frozen=True, slots=True)
 class Settle:
-    """With `hold_key`, the job's key admits no one until an operator says so."""
+    """Give the job its final state. With `hold_key`, its key stays blocked until it is released."""
 
     hold_key: bool = False
     reason: str | None = None
@@ -164,8 +167,8 @@ class Decision(NamedTuple):
     action: Requeue | AskToStop | Settle | Hold | Merge | Suspend | StopChildren | None = None
     # Set when a run has ended.
     outcome: Outcome | None = None
-    # Set when what that run reported is not used, and this is stored as its error. A report that
-    # starts with this text is kept, since it only adds where the handler was.
+    # Set when the run's own result or error is discarded: this is stored as its error instead. An
+    # error that starts with this text is kept, since it only adds where the handler was.
     run_error: str | None = None
     # Set for an `Observe`.
     verdict: Verdict | None = None
@@ -173,7 +176,7 @@ class Decision(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def decide(job: JobFacts, owner: Owner, session: Observation | None, given: Input) -> Decision:
-    """`session` is the job's latest, or None if it never ran. Pure and total."""
+    """What this input does to the job. `session` is its latest run's, or None if it never ran."""
     now = Decision(job, owner, session)
     if job.state is not TaskState.PENDING:
         reopens = given is Command.RETRY and job.state is not TaskState.DONE
@@ -192,7 +195,7 @@ def decide(job: JobFacts, owner: Owner, session: Observation | None, given: Inpu
             merges = session is None and job.stage is not Stage.MERGED
             return now._replace(action=Merge()) if merges else now
         case Command.SUPERSEDE:
-            # A timer whose job has already run has fired, so a newer one does not replace it.
+            # A newer timer replaces only a job that has never run.
             return _cancel(now, running) if session is None else now
         case Command.REPLACE:
             # A held job may still be running somewhere.
@@ -209,7 +212,7 @@ def decide(job: JobFacts, owner: Owner, session: Observation | None, given: Inpu
         case Command.DISOWN:
             return _reconcile(now, EventKind.RECONCILE_MISMATCH) if running else now
         case Command.MISS:
-            # A relay sees its jobs' deaths itself, so this one is not the job's doing.
+            # A relay would have seen the job's process die, so the job is not to blame.
             kind = EventKind.RECONCILE_MISMATCH
             return _reconcile(now, kind, Outcome.INTERRUPTED) if running else now
         case Observe():
@@ -292,7 +295,7 @@ def _end(now: Decision, ended: Ended) -> Decision:
 
 
 def _close(session: Observation, ended: Ended) -> Observation:
-    """Fold the last events of a run into its session."""
+    """The session after the events that end its run."""
     if ended.attested:
         version = Version(session.version.generation + 1, 0)
         supersede = LifecycleEvent(EventKind.SUPERSEDE, version, old_generation_dead=True)
@@ -312,7 +315,7 @@ def _observe(now: Decision, given: Observe) -> Decision:
 
 
 def _reconcile(now: Decision, kind: EventKind, outcome: Outcome = Outcome.DIED) -> Decision:
-    """The ledger's own finding. Only the agent numbers events, so the watermark does not move."""
+    """Apply an event that the ledger made. Only agents number events, so the version stays."""
     if now.session is None:
         return now
     session = _fold(now.session, kind)._replace(version=now.session.version)

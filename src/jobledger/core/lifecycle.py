@@ -1,7 +1,7 @@
-"""A session's execution facts, and how each event changes them.
+"""What is known of a run's agent (its session), and how each event changes that.
 
-`apply` is the one way to change an observation: a gate that drops late and repeated events, then
-one rule for each kind of event, then a check that the result is legal.
+`apply` is the only way to change an observation. It drops late and repeated events, applies the
+rule for the event's kind, and checks that the result is legal.
 """
 
 from collections.abc import Container
@@ -39,7 +39,7 @@ class ResourcePhase(StrEnum):
 
 
 class RecoveryPhase(StrEnum):
-    """Why a session whose agent may be idle is not at rest."""
+    """What a session still has to finish, or is stuck on, after its agent's turn."""
 
     NONE = auto()
     IDLE_WAITING = auto()
@@ -48,7 +48,10 @@ class RecoveryPhase(StrEnum):
 
 
 class TaskState(StrEnum):
-    """A job's state. The ledger owns it; no lifecycle event changes it."""
+    """A job's state: `pending` while it waits or runs, then `done`, `failed` or `cancelled`.
+
+    Each member is a string, so `job.snapshot().state == "done"` works.
+    """
 
     PENDING = auto()
     DONE = auto()
@@ -111,7 +114,7 @@ class RejectReason(StrEnum):
 
 
 class Version(NamedTuple):
-    """An event's place in its session. The newest one taken is the session's watermark."""
+    """An event's place in its session. A session keeps the newest as its watermark."""
 
     generation: int
     seq: int
@@ -164,7 +167,7 @@ _IN_FLIGHT = (DeliveryPhase.PENDING, DeliveryPhase.RETRYING)
 def apply(
     observation: Observation, event: LifecycleEvent, seen: Container[str] = frozenset()
 ) -> Verdict:
-    """Judge one event. `seen` holds the event IDs already stored for this generation."""
+    """Apply one event, or say why not. `seen` has the event IDs stored for this generation."""
     outcome = _gate(observation, event, seen) or _rule(observation, event)
     if isinstance(outcome, IgnoredReason):
         return Verdict(VerdictKind.IGNORED, outcome, observation)
@@ -182,11 +185,14 @@ def apply(
 def judge_late(
     event: LifecycleEvent, seen: Container[str], ended: int, latest: int, latest_is_live: bool
 ) -> IgnoredReason | RejectReason:
-    """Why an event is refused when its sender's run, of generation `ended`, is over."""
+    """Why an event is refused after its sender's run has ended.
+
+    `ended` is that run's generation, and `latest` is the job's newest.
+    """
     if ended < latest <= event.version.generation:
         live = RejectReason.DUPLICATE_LIVE_GENERATION
         return live if latest_is_live else RejectReason.UNADOPTED_GENERATION
-    # Whatever its kind, it may not reopen the session, so it meets the gate as a plain event.
+    # Gate it as a kind that opens no generation, so that it cannot reopen the session.
     gone = Observation(Version(latest, -1), AgentPhase.GONE)
     refusal = _gate(gone, event._replace(kind=EventKind.CANCEL), seen)
     return refusal or IgnoredReason.GENERATION_FINISHED

@@ -46,6 +46,8 @@ class StopCause(StrEnum):
 
 
 class Judgement(NamedTuple):
+    """A run's outcome, and the delay that its error asks for."""
+
     outcome: Outcome
     # The least time before the next run, in seconds. With `own_wait`, no backoff is added to it.
     min_wait: float = 0.0
@@ -64,7 +66,10 @@ def outcome_of(
     lost_connection: bool = False,
     retry_on: tuple[type[BaseException], ...] | None = None,
 ) -> Judgement:
-    """The outcome of a run that raised this, and the wait that it asks for."""
+    """The outcome of a run that raised this error, and the delay that the error asks for.
+
+    `stop` is why the run was asked to stop, and `saw_stop` whether its handler noticed.
+    """
     if not started:
         return Judgement(Outcome.RELEASED)
     if stop is StopCause.TIMEOUT:
@@ -83,7 +88,7 @@ def outcome_of(
 
 
 def members_of(error: BaseException) -> list[BaseException]:
-    """The error itself, or all that a group holds, however deep."""
+    """The error itself or, for an exception group, its members at every depth."""
     members, waiting = [], [error]
     while waiting:
         if isinstance(each := waiting.pop(), BaseExceptionGroup):
@@ -94,7 +99,7 @@ def members_of(error: BaseException) -> list[BaseException]:
 
 
 def wait_of(error: BaseException) -> str | None:
-    """The wait whose recorded outcome this error is. Another attempt would only get it again."""
+    """The name of the wait that raised this error, if any. A new attempt would raise it again."""
     return error._wait if isinstance(error, LedgerError) else None
 
 

@@ -1,6 +1,6 @@
-"""Runs on one key: at most one at a time, and none until the last has really ended.
+"""The rules of a key: one run at a time, and no new run until the last has really ended.
 
-engine/admit/ carries these rules out in SQL, and a differential test holds it to them.
+engine/admit/ implements these rules in SQL, and a differential test compares the two.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,11 @@ class Phase(StrEnum):
 
 
 class OnBusy(StrEnum):
-    """What a request wants when its key is taken."""
+    """What a new job does when its key already has a due, pending job.
+
+    `queue` waits for its turn, and `reject` raises `Busy`. `replace` cancels the earlier jobs.
+    `coalesce` takes over the task's jobs that have not started, which then share its result.
+    """
 
     QUEUE = auto()
     REJECT = auto()
@@ -36,12 +40,15 @@ class Owner(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class UserRequested:
-    """The job was submitted to be run."""
+    """The value of `run.reason` for a job that was submitted without `wake`."""
 
 
 @dataclass(frozen=True, slots=True)
 class ScheduledWake:
-    """The job is a timer that fell due."""
+    """The value of `run.reason` for a job that was submitted with `wake=tag`. For example:
+
+    `current_run().reason == ScheduledWake("reminder")`
+    """
 
     tag: str
 

@@ -8,23 +8,29 @@ from jobledger.core.outcomes import Outcome
 # A job that was running in this many relays as they died may be the cause, so it runs in a child
 # process from then on.
 ISOLATE_AFTER_CRASHES = 2
-# A child process does not contain a job that ends its whole container. So after this many it runs
-# apart from other suspects, which would share its count; and after that many it fails.
+# A child process is no protection from a job that kills its whole container. So after the first of
+# these counts a job runs apart from other suspects, whose crashes would count against it too. At
+# the second it fails.
 SEPARATE_AFTER_CRASHES, FAIL_AFTER_CRASHES = 4, 10
 # A job fails once its own child process has died this often.
 FAIL_AFTER_DEATHS = 3
 # An outside agent cannot isolate a job. So its later crashes cost an attempt each, and their
 # backoff separates it from the jobs that died beside it.
 FREE_AGENT_CRASHES = 10
-# Later ones cost an attempt: the handler itself may be what breaks its connection.
+# A job may lose its connection this often at no cost. Each later loss costs an attempt, since the
+# handler itself may be the cause.
 FREE_INTERRUPTIONS = 10
 
 
 class Backoff(NamedTuple):
-    """Waits of `first`, `first * factor`, ... seconds, up to `longest`.
+    """How long a job waits before it runs again: `first` seconds, then `factor` times longer after
+    each failure, up to `longest` seconds.
 
-    Each wait is shortened by a random share of at most `jitter`, so that jobs that failed together
-    do not return together.
+    Each wait is shortened by a random share of at most `jitter` (0 to 1), so that jobs that failed
+    together do not return together. The defaults wait 1, 3, 9, ... seconds, up to an hour.
+
+        @ledger.task(backoff=Backoff(first=10, factor=2))  # 10, 20, 40, ... seconds
+        def fetch(url: str) -> None: ...
     """
 
     first: float = 1.0
@@ -33,7 +39,10 @@ class Backoff(NamedTuple):
     jitter: float = 0.25
 
     def delay(self, failures: int, chance: float) -> float:
-        """The wait after this many failures. `chance` is a random number from 0 to 1."""
+        """The wait in seconds after this many failures, counted from 1.
+
+        `chance` is a number from 0 to 1: 0 gives the full wait, and 1 takes all of the jitter off.
+        """
         try:
             wait = min(self.first * self.factor ** (failures - 1), self.longest)
         except OverflowError:
@@ -42,6 +51,8 @@ class Backoff(NamedTuple):
 
 
 class Policy(NamedTuple):
+    """The options of a task that decide what follows each of its runs."""
+
     max_attempts: int = 10
     backoff: Backoff = Backoff()
     hold_on_crash: bool = False
@@ -68,7 +79,7 @@ class FailureCounts(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Rerun:
-    """After a random wait within these bounds, in seconds."""
+    """Run the job again after a random delay within these bounds, in seconds."""
 
     earliest: float = 0.0
     latest: float = 0.0
@@ -81,6 +92,8 @@ class Hold:
 
 @dataclass(frozen=True, slots=True)
 class GiveUp:
+    """The job fails. `reason` is put before the run's error."""
+
     reason: str | None = None
 
 

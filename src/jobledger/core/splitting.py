@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 # After this many splits every job is alone. So however many fail, each is in at most four calls.
 MAX_SPLITS = 3
-# Well before `FREE_INTERRUPTIONS`, so a job that breaks its connection costs no other an attempt.
+# Far below `FREE_INTERRUPTIONS`, so a job that breaks its connection costs other jobs no attempt.
 ALONE_AFTER_INTERRUPTIONS = 3
 
 # One job may have caused any of these. A lost connection is not among them: the call may have

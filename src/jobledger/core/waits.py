@@ -11,7 +11,7 @@ class RunFacts(NamedTuple):
 
     # The step that the wait is inside.
     inside: str | None = None
-    # A step or a wait that is under way beside it.
+    # A step or a wait that is running at the same time.
     beside: str | None = None
     # A step that raised, and whose error the handler caught.
     caught: str | None = None

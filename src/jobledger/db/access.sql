@@ -12,7 +12,7 @@ begin
     execute format(
         'grant usage on schema %I to %2$I; grant references (%3$I) on _access to %2$I',
         current_schema(), role_name, access);
-    -- For each installed release. What an older one has lost is left to its own `migrate`.
+    -- Grant on every installed release's routines, skipping any that no longer exists.
     for granted in
         select distinct g.privilege || ' ' || coalesce(p.oid::regprocedure::text, g.name)
         from _release, jsonb_to_recordset(grants) g (access text, privilege text, name name)
@@ -52,8 +52,8 @@ grant execute on function _list_access to submit, follow, signal, read, repair;
 create function _callers_role() returns name language sql stable
 return coalesce(nullif(current_setting('role'), 'none'), session_user);
 
--- For what needs several accesses at once, which no grant can say. It asks about the caller's role, and
--- about the token or user that the role acts for.
+-- Raises unless the caller has all of these accesses, which GRANT alone cannot demand. It checks the caller's
+-- role, and the token or user that the role acts for.
 create function _require_access(what text, accesses text[]) returns void language plpgsql as $$
 declare
     caller name := _callers_role();

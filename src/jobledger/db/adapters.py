@@ -1,4 +1,4 @@
-"""Runs an operation inside a caller's own transaction, whatever kind of object holds it."""
+"""Runs an operation inside a caller's own transaction: SQLAlchemy's, psycopg's or Django's."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ _KINDS = {
     "django.utils.connection.ConnectionProxy": "django",
     "django.db.backends.base.base.BaseDatabaseWrapper": "django",
 }
-# What is known of each driver's connection. SQLAlchemy has `info` for that.
+# For each psycopg connection, which database it was found to be on. SQLAlchemy's have `info`.
 _notes: WeakKeyDictionary[Any, dict[Any, Any]] = WeakKeyDictionary()
 
 
@@ -38,7 +38,7 @@ def run(
     pooled: bool = False,
     own: Identity | None = None,
 ) -> T:
-    """With `own`, it raises OtherIdentity unless `tx` is on that database."""
+    """Run it in `tx`. With `own`, raises OtherIdentity unless `tx` is on that database."""
     execute: Callable[[Any, Schema, Query], Rows]
     match kind_of(type(tx)):  # type: ignore[arg-type]
         case "session":
@@ -98,7 +98,7 @@ def _notes_of(tx: Any, execute: object) -> dict[Any, Any]:
 
 @contextmanager
 def _unprepared(driver: Any) -> Iterator[None]:
-    """psycopg prepares a statement that repeats, on a backend that a pooler then gives away."""
+    """Keep psycopg from preparing statements: behind a pooler, the next backend would lack them."""
     threshold = getattr(driver, "prepare_threshold", None)
     if threshold is not None:
         driver.prepare_threshold = None
@@ -111,7 +111,7 @@ def _unprepared(driver: Any) -> Iterator[None]:
 
 @cache
 def kind_of(tx_type: type) -> str:
-    # By name, so that no library is imported only to be asked.
+    # Compare names, so that this does not have to import SQLAlchemy or Django.
     for ancestor in tx_type.__mro__:
         if kind := _KINDS.get(f"{ancestor.__module__}.{ancestor.__name__}"):
             return kind

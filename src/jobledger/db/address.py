@@ -30,7 +30,7 @@ _DEFAULTS = {
     "keepalives_count": "3",
 }
 _ENGINE_TIMEOUT = 30.0
-# What to do when the server refuses settings that came from an engine, by a part of its error.
+# Advice for when the server refuses an engine's settings, by a phrase in the server's error.
 _HINTS = {
     "client certificate": "a client certificate cannot be copied from an SSLContext, so name its "
     "files in PGSSLCERT and PGSSLKEY",
@@ -72,13 +72,13 @@ class Address:
 
     @property
     def place(self) -> tuple[str, ...]:
-        """Equal for two addresses that plainly name one database. Others may do so too."""
+        """The server and database. Two different places may still lead to one database."""
         get = self.settings.get
         server = get("service", ""), get("host", ""), get("hostaddr", ""), get("port") or 5432
         return *map(str, server), get("dbname") or get("user", "")
 
     def require_writable(self) -> None:
-        """From now on pass over standbys, among the hosts and the addresses of their names."""
+        """From now on, skip any host or IP address that is a standby."""
         self.settings.setdefault("target_session_attrs", "read-write")
 
     def for_sqlalchemy(self) -> "URL":
@@ -90,7 +90,10 @@ class Address:
         return URL.create("postgresql+psycopg", user, password, query=query)
 
     def connect(self, driver: Any, tag: str, **more: Any) -> Generator[Any, Any, Any]:
-        """For `drive` or `adrive`. Recovery finds a dead relay's backends by the tag."""
+        """Open a connection; run this with `drive` or `adrive`.
+
+        `tag` goes into `application_name`, by which recovery finds a dead relay's backends.
+        """
         options = {
             "application_name": f"jobledger {tag}".strip(),
             "prepare_threshold": None,

@@ -13,7 +13,7 @@ from psycopg import sql
 
 
 class Caller(NamedTuple):
-    """Each field is the setting `jobledger.NAME`. An empty one narrows nothing."""
+    """Each field is the Postgres setting `jobledger.NAME`. An empty one sets no restriction."""
 
     who: str = ""
     hide_payloads: str = ""
@@ -38,7 +38,7 @@ def acting_as(
     tasks: Collection[str] | None = None,
     access: Collection[str] | None = None,
 ) -> Iterator[None]:
-    """An inner block can narrow an outer one, but not widen it."""
+    """Run the block's statements for this person. A nested block can only reduce the rights."""
     outer = caller.get() or Caller()
     inner = Caller(
         who or outer.who,

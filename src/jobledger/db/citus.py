@@ -1,7 +1,7 @@
 """Refuses a Citus coordinator whose tables are on workers.
 
-Citus commits a write to one worker without two phases, after the coordinator's own tables. A crash
-between the two parts a job from the rows that it was to commit with.
+Citus commits a write to a single worker just after the coordinator's own tables, without two-phase
+commit. A crash in between would commit a job without the rows that belong with it.
 """
 
 from jobledger.db.operation import Operation, Query

@@ -47,10 +47,15 @@ _MISSING = ("3F000", "42883", "42P01", "42704")
 _READ_ONLY, _IDLE_TOO_LONG = "25006", "25P03"
 
 
+def sqlstate_of(error: object) -> str | None:
+    """The SQLSTATE of an error from psycopg, psycopg2 or asyncpg."""
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+
+
 def ledger_error(error: Any, schema: Schema) -> LedgerError:
     """What a driver's error means to the ledger's user."""
     message = getattr(getattr(error, "diag", None), "message_primary", None) or str(error)
-    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    state = sqlstate_of(error)
     if state in _MISSING:
         fix = "run `jobledger migrate`, or call ledger.migrate()"
         if schema.release.hash in message:
@@ -81,7 +86,8 @@ def is_timeout(error: DatabaseUnavailable) -> bool:
 
 
 class _BaseConnection:
-    """Its generators yield what the driver returns, which is a value or else an awaitable."""
+    """The logic of both connections. Its methods are generators that yield what psycopg returns: a
+    value for a blocking connection, an awaitable for an async one."""
 
     def __init__(
         self, address: Address, schema: Schema, tag: str, timeout: float, pooled: bool
@@ -179,8 +185,8 @@ class _BaseConnection:
         sql = self.schema.render(query.sql)
         if not self.pooled or not _CALL.fullmatch(query.sql.partition(" union all ")[0]):
             return sql
-        # A pooler would leave a session's settings on the backend for its next user, and recovery
-        # would end that one for the tag. So these last only for the statement.
+        # Behind a pooler, set these for this statement only. Session settings would stay on the
+        # backend, and recovery could end its next user because of our tag.
         lock_timeout = (self.lock_timeout or 0.9 * self.timeout) * 1000
         settings = f"set_config('lock_timeout', '{lock_timeout:.0f}', true)"
         if self.tag:
@@ -218,8 +224,9 @@ class AsyncLedgerConnection(_BaseConnection):
         return await adrive(operation, lambda query: adrive(self._execute(query), same))
 
     async def listen(self, on_notify: Callable[[], None]) -> float | None:
-        """A service's turn: it calls `on_notify` for each notification, for `timeout` seconds."""
-        # The turn after a failure is short, so that the service is soon seen to work again.
+        """Call `on_notify` for each notification, for `timeout` seconds. It is one turn of a
+        service."""
+        # After a failure, return at once, so that the service can report that it works again.
         seconds = self.timeout if self.is_open else 0
         await self.run(rows_of(Query("select 1")))
         if self.pooled:  # A pooler passes no notification on.

@@ -41,21 +41,21 @@ class Database:
         release: Release,
         sessionmaker: Any = None,
     ) -> None:
-        # A test may move `schema`; a child process knows the ledger by the one that was declared.
+        # A test may change `schema`. A child process finds the ledger by the declared one.
         self.schema = self.declared_schema = check_schema_name(schema)
         self.source, self.release = source, release
-        # What `run.db` follows. Pointing the ledger at a URL, as a test does, leaves these.
+        # `run.db` copies its options from these, even after `configure` has named another URL.
         self.declared_source, self.sessionmaker = source, sessionmaker
         self.engine = _engine_in(source)
-        # An engine that `run.db` follows even though the sessionmaker is bound to another.
+        # The engine given to `on`. `run.db` copies it, rather than the sessionmaker's engine.
         self.own_engine: Any = None
-        # For runs' connections, where no engine says. The time zone only saves a borrower a SET.
+        # For runs' connections, unless an engine sets them. The time zone saves Django a SET.
         self.isolation_level, self.time_zone = "READ COMMITTED", ""
         self.ledger_id = ""
         self.identity = Identity("", "", False)
         # Whether a pooler such as PgBouncer stands in between.
         self.pooled = False
-        # The test tools' seam: it runs whatever would have run on the pool.
+        # Set by the test tools, to run in the test's transaction what would run on the pool.
         self.override: Executor | None = None
         # The caller's handler, if it is in one. Handlers cannot take the whole pool.
         self.in_handler: Callable[[], object] = lambda: None
@@ -68,7 +68,7 @@ class Database:
         _databases.add(self)
 
     def _begin_in_process(self) -> None:
-        """A forked child starts afresh: the threads that held these are not in it."""
+        """Called again after a fork: the child lacks the threads that may have these locks."""
         self._lock = threading.RLock()
         self._slots, self._handlers_slots = Slots(POOL_SIZE), Slots(HANDLERS_SHARE)
         self._idle.abandon()
@@ -77,7 +77,7 @@ class Database:
         self.watch = Watch(self)
 
     def on(self, source: Source, sessionmaker: Any) -> "Database":
-        """Another database. There `run.db` follows what is given here, or else what it does now."""
+        """Another database. Without a `sessionmaker`, its `run.db` uses this one's."""
         if sessionmaker is not None:
             return Database(source, self.declared_schema, self.release, sessionmaker)
         other = Database(
@@ -88,7 +88,7 @@ class Database:
         return other
 
     def has_address_of(self, other: "Database") -> bool:
-        """Or one that `other` has learnt to be its own."""
+        """Whether this is the schema and address of `other`, or a known alias of that address."""
         if self.schema != other.schema:
             return False
         return (
@@ -115,7 +115,7 @@ class Database:
         self._close_idle()
 
     def _close_idle(self) -> None:
-        """Also after a failure: connections that idled beside a dead one may be half open too."""
+        """Also called after a failure, when the other idle connections may be dead too."""
         self._idle.close()
         self._idle_async.close()
 
@@ -143,7 +143,7 @@ class Database:
         migrate(self.address, self.schema, self.release, role)
 
     def check(self, lock_timeout: float = 0.0) -> None:
-        """Make sure of the schema on a connection of our own, where an error harms no caller."""
+        """Check the schema once, on a connection of our own, so no error aborts a caller's work."""
         with self._lock:
             if self.ledger_id:
                 return
@@ -179,7 +179,7 @@ class Database:
         self.pooled, self.ledger_id = connection.pooled, ledger_id
 
     def _refuse_unless_moved(self, other: OtherIdentity) -> None:
-        """A restart or a failover gives our own database a new identity."""
+        """Refuse the caller's transaction, unless a restart or failover explains the difference."""
         # On a new connection: an idle one may still reach the old primary.
         with closing(self.connection()) as connection:
             own = _read_identity(connection)
@@ -216,7 +216,7 @@ class Database:
             share.put(None)
 
     def run_on_pool(self, operation: Operation[T], timeout: float = 60) -> T:
-        """Never in a test's transaction, which belongs to the test's thread."""
+        """Run on the pool even in a test, whose transaction only the test's own thread may use."""
         if not self.ledger_id:
             self.check()
         slots = self._slots.blocking

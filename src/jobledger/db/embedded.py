@@ -23,7 +23,7 @@ log = logging.getLogger("jobledger")
 
 _user_locks: dict[Path, FileIO] = {}
 _changing = threading.RLock()
-# A child forked halfway through a start or stop would hold its locks for life.
+# A child that was forked during a start or stop would keep the file locks until it exits.
 os.register_at_fork(
     before=_changing.acquire, after_in_parent=_changing.release, after_in_child=_changing.release
 )
@@ -67,12 +67,12 @@ def leave(directory: Path) -> None:
                 if try_lock(users):
                     server.stop()
                 else:
-                    fcntl.flock(users, fcntl.LOCK_SH)  # Waits out the watcher, if it is stopping.
+                    fcntl.flock(users, fcntl.LOCK_SH)  # Waits if the watcher is stopping it.
 
 
 def _join(server: PostgresServer) -> None:
     user_lock = server.open_lock("users.lock")
-    fcntl.flock(user_lock, fcntl.LOCK_SH)  # Waits out a last user who is stopping the server.
+    fcntl.flock(user_lock, fcntl.LOCK_SH)  # Waits if the last user is stopping the server.
     _user_locks[server.directory] = user_lock
     try:
         _start_watcher(server)
@@ -84,7 +84,7 @@ def _join(server: PostgresServer) -> None:
 
 
 def _start_watcher(server: PostgresServer) -> None:
-    """Unless one is running. A signal ends a process without its `atexit`."""
+    """Start the watcher unless one is running. A process that a signal ends runs no `atexit`."""
     with (
         server.open_lock("watcher.lock") as watcher,
         server.open_lock("users.lock") as users,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     directory, watcher_lock, users_lock = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    # Its starter waits for this first process, and so is left with no child.
+    # Fork and exit, so that the process that started us has no child left to wait for.
     if os.fork() == 0:
         fcntl.flock(users_lock, fcntl.LOCK_EX)
         os.close(watcher_lock)

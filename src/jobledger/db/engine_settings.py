@@ -7,7 +7,6 @@ listener of ours takes the arguments and ends it before any I/O.
 import asyncio
 import contextvars
 import inspect
-import threading
 from concurrent.futures import Future
 from contextlib import closing
 from typing import Any
@@ -15,6 +14,7 @@ from typing import Any
 from sqlalchemy import Engine, event
 
 from jobledger.db.libpq_settings import cannot_carry, check_backend, from_arguments, from_text
+from jobledger.db.own_threads import start_thread
 from jobledger.errors import DatabaseUnavailable, LedgerError
 
 # The dialect that this thread is asking, until our listener is reached.
@@ -30,36 +30,28 @@ class _Captured(Exception):
 
 
 def ask_engine(engine: Any) -> Future[dict[str, str]]:
-    """In a thread, since the application's listeners may block, or need a loop that is free."""
+    """Start reading the settings, in a thread: the application's listeners may block."""
     engine = getattr(engine, "sync_engine", engine)
     check_backend(engine.url)
-    # It stays, since removing a listener breaks a connect that is under way in another thread.
+    # The listener is never removed: that would break a connect under way in another thread.
     if not event.contains(engine.dialect, "do_connect", _capture):
         event.listen(engine.dialect, "do_connect", _capture, insert=True)
-    answer: Future[dict[str, str]] = Future()
-    answer.set_running_or_notify_cancel()
 
-    def ask() -> None:
-        try:
-            if engine.dialect.is_async:
-                from jobledger.db.greenlets import in_greenlet
+    def ask() -> dict[str, str]:
+        if not engine.dialect.is_async:
+            return _read(engine)
+        from jobledger.db.greenlets import in_greenlet
 
-                answer.set_result(asyncio.run(in_greenlet(_read, engine)))
-            else:
-                answer.set_result(_read(engine))
-        except BaseException as error:
-            answer.set_exception(error)
+        return asyncio.run(in_greenlet(_read, engine))
 
-    run = contextvars.copy_context().run
-    threading.Thread(target=run, args=[ask], name="jobledger-engine", daemon=True).start()
-    return answer
+    return start_thread(ask, "jobledger-engine")
 
 
 def _capture(dialect: Any, record: Any, positional: list[Any], keywords: dict[str, Any]) -> Any:
     if _asking.get() is not dialect:
         return None
     _asking.set(None)
-    # Copies, since SQLAlchemy 2.0 lends its own to every connect.
+    # Copy them, since SQLAlchemy 2.0 passes the same objects to every connect.
     positional, keywords = list(positional), dict(keywords)
     listeners = list(dialect.dispatch.do_connect)
     for listener in listeners[listeners.index(_capture) + 1 :]:
@@ -112,7 +104,7 @@ def _from_own_connection(engine: Engine) -> dict[str, str]:
                 raise _refuse_creator(engine)
             driver: Any = connection.driver_connection
             found = from_text(driver.info.dsn if engine.driver == "psycopg" else driver.dsn)
-            # The driver reports the one address that it reached, which a failover leaves behind.
+            # Drop the IP address that the driver reached, since a failover may change it.
             if found.get("host") and engine.driver == "psycopg":
                 found.pop("hostaddr", None)
             return found | {"password": driver.info.password or ""}

@@ -10,7 +10,7 @@ import psycopg
 
 
 def patching_library() -> str | None:
-    """The one that has made this process's threads or sockets cooperative."""
+    """The name of the library that has patched this process's threads or sockets, if any."""
     if (monkey := sys.modules.get("gevent.monkey")) and any(
         map(monkey.is_module_patched, ("threading", "socket", "select"))
     ):
@@ -33,7 +33,7 @@ class GreenConnection(psycopg.Connection[Any]):
 
 
 def _after_select(steps: Generator[Any, Any, Any], socket: int) -> Generator[Any, Any, Any]:
-    """Passes each wait on to psycopg only when it is already over."""
+    """Wait in the patched `select` first, so that psycopg's own wait returns at once."""
     try:
         wanted = next(steps)
         while True:

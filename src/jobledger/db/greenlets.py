@@ -8,8 +8,8 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 T = TypeVar("T")
 
-# The documented `run_async` needs a connection, and our callers have none yet. This is what it
-# calls, by the name that SQLAlchemy gives drivers: `await_only` in 2.0, `await_` since.
+# The documented `run_async` needs a connection, which our callers do not have yet. So use the
+# function that it calls: `await_only` in SQLAlchemy 2.0, and `await_` since.
 _await = getattr(util, "await_", None) or util.await_only
 
 

@@ -23,7 +23,7 @@ class Identity(NamedTuple):
 
 
 class OtherIdentity(Exception):
-    """The operation has not begun. It may only be that the server has restarted or failed over."""
+    """`tx` seems to be on another database, so nothing was run. Or our server has restarted."""
 
     def __init__(self, found: Identity) -> None:
         self.found = found
@@ -44,7 +44,7 @@ class OtherIdentity(Exception):
 def after_identity_check(
     own: Identity, notes: dict[Any, Any], operation: Operation[T]
 ) -> Operation[T]:
-    """`notes` lasts as long as the caller's connection, so that each is asked once."""
+    """Run the operation if the connection is on `own`. `notes` caches the answer for it."""
     if notes.get(Identity) != own:
         found = notes[Identity] = Identity(*(yield READ_IDENTITY)[0])
         if found != own:

@@ -97,7 +97,7 @@ def run_script(connection: Connection, statements: Iterable[str]) -> None:
 
 
 def refuse_clashes(connection: Connection, schema: str, release: Release) -> None:
-    """The first install would replace whatever in the schema has one of the public names."""
+    """Refuse a schema that already has one of our public names, which we would replace."""
     if clashes := _present_names(connection) & {routine.name for routine in release.routines}:
         raise SchemaError(
             f"schema {schema!r} already has {', '.join(sorted(clashes))}, which the ledger would "
@@ -106,7 +106,7 @@ def refuse_clashes(connection: Connection, schema: str, release: Release) -> Non
 
 
 def install(connection: Connection, schema: str, release: Release) -> None:
-    """Where the install is intact, this changes no routine and blocks no one."""
+    """Install or repair the routines. If they are intact, it changes and blocks nothing."""
     values = {
         "hash": release.hash,
         "names": [routine.name for routine in release.routines],
@@ -120,7 +120,7 @@ def install(connection: Connection, schema: str, release: Release) -> None:
 
     installed = query("select hash from _release order by installed_at")
     present = _present_names(connection)
-    # A release that another has followed leaves the public routines to that one.
+    # If a newer release is installed, leave the public routines as that one made them.
     is_newest = release.hash not in installed[:-1]
     if not is_newest:
         wanted = [r for r in release.routines if r.name[:1] == "_" and r.name not in present]

@@ -45,7 +45,8 @@ def from_text(url: str) -> dict[str, str]:
         settings = {name: str(value) for name, value in conninfo_to_dict(url).items()}
     except (psycopg.ProgrammingError, UnicodeError):
         raise InvalidRequest(_INVALID) from None
-    # A bare @ or / in a password makes a host or a port of its rest, which errors would then quote.
+    # With an unescaped @ or / in the password, its tail would be read as a host or a port, and then
+    # appear in errors.
     if re.match(r"\w+://[^?@/]*[@/][^?@]*@", url) or not re.fullmatch(
         r"[\d,]*", settings.get("port", "") + settings.get("connect_timeout", "")
     ):
@@ -103,7 +104,7 @@ def _translate(name: str, value: Any) -> Mapping[str, Any]:
 
 
 def with_setting(settings: Mapping[str, str], name: str, value: str) -> str:
-    """Their `options`, with one more of the server's settings."""
+    """The `options` of these settings, with one more server setting added."""
     given = settings.get("options", os.environ.get("PGOPTIONS", ""))
     return f"{given} {_as_options({name: value})['options']}".strip()
 

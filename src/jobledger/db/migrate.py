@@ -14,6 +14,7 @@ from sqlalchemy.exc import DBAPIError
 from jobledger.clock import monotonic
 from jobledger.db.address import Address
 from jobledger.db.citus import refuse_coordinator
+from jobledger.db.connection import sqlstate_of
 from jobledger.db.installer import install, refuse_clashes, run_script
 from jobledger.db.operation import drive, same
 from jobledger.db.release import PACKAGE, REVISION, Release
@@ -30,6 +31,8 @@ VERSION_TABLE = "jobledger_version"
 # soon, lets them through, and tries again.
 LOCK_TIMEOUT, RETRY_AFTER = "100ms", 0.5
 
+# A lock timeout, and a deadlock.
+_LOCK_ERRORS = ("55P03", "40P01")
 _SET_ROLE = text("select set_config('role', :role, true)")
 
 # Each other transaction that has a lock on one of the ledger's tables or views.
@@ -98,15 +101,14 @@ def _run_stages(
                 with begin(), migrating(connection, schema):
                     return stage()
             except DBAPIError as error:
-                state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
-                if state not in ("55P03", "40P01"):  # A lock timeout, or a deadlock.
+                if sqlstate_of(error.orig) not in _LOCK_ERRORS:
                     # The context would quote the whole script.
                     cause = " ".join(str(error.orig).partition("\nCONTEXT")[0].split("\n")[:2])
                     raise SchemaError(f"cannot migrate schema {schema!r}: {cause}") from None
             with begin():
                 earlier = holders
                 holders = set(connection.execute(text(_FIND_HOLDERS), {"schema": schema}))
-            # Short transactions come and go. One that outlasts a try is in the way.
+            # Name only the transactions that were also there at the last try.
             blockers = ", ".join(sorted(name for _, name in holders & earlier))
             waiting = f"schema {schema!r} is in use by {blockers or 'other transactions'}"
             if monotonic() > deadline:

@@ -42,7 +42,7 @@ class Notifier:
         return True
 
     def record_newest(self, job_id: int) -> None:
-        """IDs are shared by all submitters, so they tell how fast jobs are coming in."""
+        """Estimate how fast all processes together are submitting, from the rise in job IDs."""
         now = self._asked_at
         newest, since = self._newest
         if job_id > newest and now - since >= _SPACING:

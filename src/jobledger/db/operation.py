@@ -48,7 +48,7 @@ def rows_of(query: Query) -> Operation[Rows]:
     return (yield query)
 
 
-# Separates several texts in one parameter. JSON never holds it, and errors have it escaped.
+# Separates several texts in one parameter. JSON cannot contain it, and errors have it escaped.
 SEPARATOR = "\x1e"
 
 
@@ -58,7 +58,7 @@ def array(values: Iterable[object]) -> str:
 
 
 def drive(operation: Operation[T], execute: Callable[[Any], Any]) -> T:
-    """An error of `execute` is raised inside the operation, which may handle it."""
+    """Run the operation to its end. An error of `execute` is raised inside the operation."""
     resume, answer = cast(Any, operation.send), None
     while True:
         try:

@@ -1,5 +1,7 @@
-"""Blocking work of the ledger's async calls. Handlers can fill a loop's executor, so none goes
-there, not even the lookup of the database's name."""
+"""Threads for the blocking parts of the ledger's async calls, such as looking up a host's name.
+
+The event loop's own executor is not used, because handlers can fill it.
+"""
 
 import asyncio
 import contextvars
@@ -17,7 +19,8 @@ import psycopg
 T = TypeVar("T")
 
 
-async def in_own_thread(function: Callable[[], T]) -> T:
+def start_thread(function: Callable[[], T], name: str) -> Future[T]:
+    """Call the function in a new daemon thread, with a copy of the caller's context."""
     answer = Future[T]()
     answer.set_running_or_notify_cancel()
 
@@ -28,12 +31,16 @@ async def in_own_thread(function: Callable[[], T]) -> T:
             answer.set_exception(error)
 
     run = contextvars.copy_context().run
-    threading.Thread(target=run, args=[work], name="jobledger-call", daemon=True).start()
-    return await asyncio.wrap_future(answer)
+    threading.Thread(target=run, args=[work], name=name, daemon=True).start()
+    return answer
+
+
+async def in_own_thread(function: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(start_thread(function, "jobledger-call"))
 
 
 async def connect_async(driver: Any, **settings: Any) -> Any:
-    """Gives psycopg each host's addresses, so that it has no name to look up."""
+    """Connect, after looking up the hosts' addresses ourselves: psycopg would use the executor."""
 
     def listed(name: str) -> list[str]:
         return str(settings.get(name, os.environ.get(f"PG{name.upper()}")) or "").split(",")

@@ -15,7 +15,7 @@ C = TypeVar("C", LedgerConnection, AsyncLedgerConnection)
 
 # For blocking calls, and again for each event loop.
 POOL_SIZE = 16
-# The rest is kept for the application, which may want to cancel the handlers that hold these.
+# Handlers may use this many. The rest is for the application, which may need to cancel them.
 HANDLERS_SHARE = 14
 
 
@@ -27,7 +27,7 @@ class IdleConnections(Generic[C]):
         self._timer: threading.Timer | None = None
 
     def take(self) -> C | None:
-        """The one used last, so that the others can expire."""
+        """Take the most recently used connection, so that the others can expire."""
         with self._lock:
             return self._idle.pop()[0] if self._idle else None
 

@@ -28,8 +28,9 @@ REVISION = "0002"
 PACKAGE = Path(__file__).parent.parent
 
 _MARKS = {
-    # It runs with its owner's rights, so that no role needs the tables, and with plans that hold
-    # whatever the statistics say: a queue is empty when it is analysed and full when it matters.
+    # It runs with its owner's rights, so that no role needs rights on the tables. Its plans use
+    # indexes whatever the statistics say: a queue is often empty when it is analysed, and full
+    # later.
     "@entry": 'security definer set search_path = "{schema}", pg_temp '
     "set plan_cache_mode = force_generic_plan set jit = off set enable_seqscan = off "
     "set enable_bitmapscan = off",
@@ -48,7 +49,7 @@ class Statement(NamedTuple):
 
 
 class Release:
-    """`generate` gives the SQL that is not in files."""
+    """The tables and routines of this version. `generate` gives the SQL that is not in files."""
 
     def __init__(self, generate: Callable[[], Iterable[str]]) -> None:
         self._generate = generate

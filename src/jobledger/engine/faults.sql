@@ -1,10 +1,10 @@
--- What a function that is registered for `faults` builds its rows with.
+-- Building blocks for the functions that give rows to the view `faults`.
 
 create type _fault as (
     kind text, job_id bigint, key text, since timestamptz, detail text, remedy text, action text, subject text
 );
 
--- A literal that survives a terminal, a page and the clipboard, whatever its text.
+-- The text as a SQL literal that can be copied from a terminal or a web page without change.
 create function _quote_pastable(value text) returns text language sql stable as $$
     select case when value collate "C" ~ '^[!-~]+( [!-~]+)*$' then quote_literal(value)
         else format('convert_from(decode(%L, ''hex''), ''UTF8'')', encode(convert_to(value, 'UTF8'), 'hex'))
@@ -15,8 +15,8 @@ create function _call_text(function_name text, argument text) returns text langu
     select format('select %I.%s(%s);', current_schema(), function_name, argument)
 $$;
 
--- A fault that the public function `action` mends, when it is given `subject`. The remedy also names
--- what the operator saw, so that it does nothing once that has changed.
+-- A fault whose remedy calls the public function `action` with `subject`. The call also names the state that
+-- the operator saw, such as the job's revision, so it does nothing if that has changed since.
 create function _repairable_fault(
     kind text, job_id bigint, key text, since timestamptz, detail text, action text, subject text
 ) returns _fault language sql stable as $$
@@ -33,7 +33,7 @@ create function _repairable_fault(
         action, subject
 $$;
 
--- The jobs have come to no harm, so the remedy changes nothing.
+-- A fault for jobs that no relay or agent serves. Its remedy only shows what is alive.
 create function _unserved_fault(kind text, job_id bigint, task text, queue text, since timestamptz)
 returns _fault language sql stable as $$
     select kind, job_id, null, since,

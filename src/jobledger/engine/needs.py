@@ -4,8 +4,10 @@ from enum import IntFlag
 
 
 class Needs(IntFlag):
-    """A release that adds a feature which an older relay would get wrong adds a bit here, and sets
-    it on the jobs that use it."""
+    """Bits that a job carries. A relay claims a job only if it knows all of them.
+
+    Add a bit for a new feature whose jobs a relay of the last release would run wrongly.
+    """
 
     ISOLATION = 1
     SEPARATION = 2

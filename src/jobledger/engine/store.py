@@ -22,10 +22,11 @@ UNSET: Any = type("Unset", (), {"__repr__": lambda _: "UNSET"})()
 
 
 class ItemWork(NamedTuple):
-    """How background work is done for chosen items, so that a refused one can be left out."""
+    """Background work for chosen items. When the database refuses the whole work, a relay uses this
+    to find the item that causes the error, and to do the others."""
 
-    # Given a limit, and the IDs and keys to leave out, the oldest items that are due: the ID of
-    # each, the key on which it keeps its order, and its name for an operator.
+    # Takes a limit, and the IDs and keys to skip. Its query lists the oldest due items, each with
+    # its ID, the key on which it must stay in order, and a name for operators.
     find: Callable[[int, str, list[str]], Query]
     run: Callable[[list[int]], Operation[WriteResult]]
 
@@ -41,7 +42,7 @@ class BackgroundWork(NamedTuple):
     every: float | None = None
     # It runs before the relay claims anything.
     at_start: bool = False
-    # The same work, for a relay to do in parts once the database has refused `run`.
+    # The same work item by item, for when the database has refused `run`.
     by_item: Sequence[ItemWork] = ()
     # It falls due by the time of day, so a test's drain leaves it to `advance`.
     by_the_clock: bool = False
@@ -53,7 +54,7 @@ Feature: TypeAlias = Callable[["Store", bool], Iterable[BackgroundWork]]
 
 class HandlerTransaction(Protocol):
     async_session: Any
-    # Calls that are gathered take turns on the one connection.
+    # Concurrent async calls take this lock, since they share one connection.
     turn: asyncio.Lock
 
     @property
@@ -77,7 +78,7 @@ class RunningHandler(Protocol):
     def blocked(
         self, database: object, subject: int | str, timeout: Any
     ) -> AbstractContextManager[Any]:
-        """Encloses a wait for a result, a batch or a stream, which keeps the handler's worker."""
+        """Wraps a call that keeps the handler's worker waiting, such as `job.result()`."""
 
 
 class Host(Protocol):
@@ -104,14 +105,14 @@ class Host(Protocol):
 
 running: ContextVar[RunningHandler | None] = ContextVar("jobledger_run", default=None)
 
-# The process's ID, in the context of a relay that has its process to itself, and of its lifespans.
+# The process ID. It is set in the context of a relay that owns its process, and of its lifespans.
 _owner: ContextVar[int] = ContextVar("jobledger_owner", default=0)
 _owners: list[int] = []
 
 
 @contextmanager
 def owning_process() -> Iterator[None]:
-    """Meanwhile a thread or a fork that is in no run is taken to work for some handler."""
+    """Mark this process as a relay's own, so that `is_stray` can detect handlers' bare threads."""
     _owners.append(os.getpid())
     token = _owner.set(os.getpid())
     try:
@@ -122,11 +123,16 @@ def owning_process() -> Iterator[None]:
 
 
 def is_stray() -> bool:
-    """Whether this is such a thread or fork."""
+    """Whether this is a thread or fork in a relay's own process that belongs to no run.
+
+    A handler probably started it, but what it submits could not commit with that handler.
+    """
     return bool(_owners) and _owner.get() != os.getpid() and running.get() is None
 
 
 class Store:
+    """Joins a `Registry` to one `Database`, and picks the transaction for each write."""
+
     host: Host | None = None
     # So that a child process can find the store that its imports built.
     every: "weakref.WeakSet[Store]" = weakref.WeakSet()
@@ -159,8 +165,11 @@ class Store:
         return origin.others[key]
 
     def here(self, is_named: bool = False) -> "Store":
-        """The store that a call on this one means. In a handler the origin, unless it is named,
-        means the run's; so does any store at the run's address."""
+        """The store that a call on this one should use.
+
+        In a handler, the declared ledger means the store that runs the job, unless the caller named
+        it with `ledger=`. Any store at the same address as the run's also means the run's.
+        """
         origin = self.origin
         served = handler.store if origin.others and (handler := running.get()) else None
         if served is None or served is self or served.origin is not origin:
@@ -177,7 +186,7 @@ class Store:
         return [work for feature in self._features for work in feature(self, is_relay)]
 
     def declare_bounds(self) -> Operation[None]:
-        """Store the queues' bounds, so that they hold for every submitter."""
+        """Store the queues' bounds, so that they apply to every submitter."""
         changed = self.registry.bounds.items() - self._stored_bounds.items()
         for queue, max_pending in sorted(changed):
             yield call("bound_queue", queue, max_pending)
@@ -193,9 +202,9 @@ class Store:
                 yield from each.run()
 
     def write(self, operation: Callable[[bool], Operation[T]], tx: Any) -> T:
-        """Run it in `tx`, else in the running handler's transaction, else in one of its own.
+        """Run the operation in `tx`, else in the running handler's transaction, else in a new one.
 
-        The operation is told whether the transaction is someone else's.
+        `operation` is called with True if the transaction is the caller's or the handler's.
         """
         if tx is UNSET and self.host:
             tx = self.host.transaction()

@@ -23,8 +23,9 @@ _BUILT_IN = ("sqlalchemy.engine.create", "sqlalchemy.engine.default", "sqlalchem
 _LEVELS = (
     "DEFAULT", "AUTOCOMMIT", "READ UNCOMMITTED", "READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"
 )  # fmt: skip
-# Custom settings are in no catalogue, so they are asked for by name: the names in the listeners'
-# statements, and those that the database's functions set.
+# Reads the session's settings. pg_settings omits custom ones such as `app.tenant`, so those are
+# read by name: every such name in the listeners' statements, or that a function in the database
+# sets.
 _READ_SETTINGS = r"""
 select json_object_agg(name, current_setting(name))::text,
     current_setting('idle_in_transaction_session_timeout') <> '0'
@@ -65,7 +66,7 @@ def _isolation_level(source: Engine) -> str:
     dialect.get_isolation_level_values = lambda _: _LEVELS
     dialect.set_isolation_level = lambda _, level: found.append(level)
     for level in _LEVELS:
-        # A dialect that has connected has its level as its default, and it asserts that.
+        # SQLAlchemy asserts that the level it resets to is the default, so try each as the default.
         dialect.default_isolation_level = level
         with suppress(AssertionError):
             dialect.reset_isolation_level(None)
@@ -116,7 +117,7 @@ def _names_of(events: type) -> set[str]:
 
 
 def _own_listeners(theirs: Any, ours: Any, name: str) -> list[Any]:
-    """The application's own listeners. Those on a class already hear every engine."""
+    """The application's own listeners. One that is set on a class already applies to our engine."""
     shared = list(getattr(ours.dispatch, name))
     return [
         listener
@@ -126,7 +127,7 @@ def _own_listeners(theirs: Any, ours: Any, name: str) -> list[Any]:
 
 
 def _set_up(listeners: list[Callable[..., object]], connection: Any, record: Any) -> None:
-    """Run the `connect` listeners, and note the settings that they or a pooler have left."""
+    """Run the `connect` listeners, and record the settings that each run starts from."""
     driver = record.driver_connection
     driver.setup = []
     for listener in listeners:
@@ -145,7 +146,7 @@ def _set_up(listeners: list[Callable[..., object]], connection: Any, record: Any
     with closing(connection.cursor()) as cursor:
         cursor.execute(_READ_SETTINGS, {"names": names, "has_statements": bool(statements)})
         driver.settings, has_idle_limit = cursor.fetchone()
-        # After a pipeline of psycopg's, the server does not time the idle transaction, and a pooler
-        # keeps its connection.
+        # After a psycopg pipeline, the server does not apply its idle timeout, and a pooler does
+        # not release the server connection. So use none with either.
         driver.may_pipeline = bool(driver.backend) and not has_idle_limit
     connection.commit()

@@ -39,8 +39,8 @@ class TransactionSource(Protocol):
 
 
 class RunConnections:
-    """One incarnation's pools. Each depth of steps has its own, so a step never waits for a
-    connection that only its own run could give back."""
+    """One incarnation's pools for `run.db`. Each depth of nested steps has its own pool, so a step
+    never waits for a connection that only its own run could give back."""
 
     def __init__(self, database: Database, incarnation: str, size: int) -> None:
         self._database, self._incarnation, self._size = database, incarnation, size
@@ -51,11 +51,12 @@ class RunConnections:
         # The connections that no run has, and since when.
         self._unused: dict[Any, float] = {}
         self._sessions = Sessions(database.sessionmaker)
-        # The engine whose listeners and options they follow.
+        # The application's engine, whose listeners and options the pools copy.
         self._app_engine = database.own_engine or self._sessions.engine or database.engine
 
     async def try_out(self, is_async: bool) -> None:
-        """Raises whatever of the application's engine and sessions `run.db` cannot follow."""
+        """Connect once, to raise early if `run.db` cannot copy the application's engine or
+        sessions."""
         bound, database = self._sessions.engine, self._database
         if bound is not None and database.source is database.declared_source:
             theirs, ours = from_url(bound.url), database.address.settings
@@ -105,7 +106,8 @@ class RunConnections:
         settings: dict[str, Any] = {
             "pool_size": self._size,
             "max_overflow": 0,
-            # A waiter asks again: the pool does not wake it when another's connect fails.
+            # Waiters time out and ask again: the pool does not wake them when another connect
+            # fails.
             "pool_timeout": 2,
             "pool_use_lifo": True,
             # Errors are stored and logged, and parameters may be secret.
@@ -121,7 +123,8 @@ class RunConnections:
         event.listen(engine.pool, "checkout", self._on_checkout)
         event.listen(engine.pool, "checkin", self._on_checkin)
         if pooled:
-            # A pooler leaves a client's tag on the backend, and recovery would end its next user.
+            # Tag each transaction, not the session. Behind a pooler a session's tag would stay on
+            # the backend, and recovery would end its next user.
             naming = f"set local application_name = 'jobledger {self._incarnation}'"
             gate = PoolerGate(self._database, is_async)
             event.listen(
@@ -153,7 +156,7 @@ class RunConnections:
                 self._unused[record.driver_connection] = monotonic()
 
     def _close_unused(self) -> None:
-        """The pool replaces each when it is next wanted."""
+        """Close connections that have long been unused. The pool reopens each when it is needed."""
         unused_since = monotonic() - tuning.close_idle_connection_after
         with self._lock:
             for connection in [c for c, since in self._unused.items() if since < unused_since]:

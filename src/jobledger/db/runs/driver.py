@@ -27,6 +27,10 @@ def refuse_commit() -> Fail:
     return Fail("run.db commits with the job's result; use run.step() to commit earlier")
 
 
+def begin_statement(level: psycopg.IsolationLevel | None) -> str:
+    return f"begin isolation level {level.name.replace('_', ' ')}" if level else "begin"
+
+
 def check_statement(query: Any) -> None:
     if isinstance(query, str):
         if ";" in query or not query[:1].isalpha():
@@ -41,7 +45,7 @@ class RunDriver(psycopg.BaseConnection[Any]):
     """What the blocking and the async connection share."""
 
     backend = 0
-    # While a run has it. Before that, the application's listeners may commit.
+    # True while a run uses it. Before that, the application's listeners may commit.
     is_guarded = False
     # The handler tried to commit, and was rolled back instead.
     refused = False
@@ -49,9 +53,9 @@ class RunDriver(psycopg.BaseConnection[Any]):
     # For a step: the backends of the run and the steps around it, and whether one blocked it.
     outer: Sequence[int] = ()
     blocked_itself = False
-    # The server's words, if it ended the session because the handler was too slow.
+    # The server's message, if it ended the session because the handler was too slow.
     too_slow = ""
-    # What the run's statements may have done. Nothing but a new connection undoes a PREPARE.
+    # Whether the run may have changed its role, or run PREPARE, which only a reconnect undoes.
     may_have_role = has_prepared = False
     # The statements of the application's `connect` listeners, while those run.
     setup: list[str] | None = None
@@ -59,7 +63,7 @@ class RunDriver(psycopg.BaseConnection[Any]):
     settings: str | None = None
     may_pipeline = False
     address: Address
-    # psycopg is in autocommit while we send BEGIN ourselves, but no one else must think so.
+    # psycopg is in autocommit while we send BEGIN ourselves. Other libraries must not see that.
     hides_autocommit = False
 
     @property
@@ -101,11 +105,10 @@ class RunDriver(psycopg.BaseConnection[Any]):
             return None
         if not self.is_idle or self.pgconn.pipeline_status:
             return None
-        # A text with several statements cannot be pipelined, and an idle limit would not hold.
+        # Several statements cannot be pipelined, and an idle timeout would not apply afterwards.
         if ";" in text or "idle_in_transaction" in lowered:
             return None
-        level = self.isolation_level
-        return f"begin isolation level {level.name.replace('_', ' ')}" if level else "begin"
+        return begin_statement(self.isolation_level)
 
 
 class BlockingDriver(RunDriver, psycopg.Connection[Any]):

@@ -1,4 +1,4 @@
-"""A run's connection, as another library sees it: blocking, and with that library's own types."""
+"""A run's connection for another library, such as Django: blocking, with that library's types."""
 
 import asyncio
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from psycopg.generators import execute
 from psycopg.pq import ExecStatus, TransactionStatus
 
 from jobledger.db.greenlets import wait_on_loop
-from jobledger.db.runs.driver import refuse_commit
+from jobledger.db.runs.driver import begin_statement, refuse_commit
 from jobledger.errors import Fail, LedgerError
 
 
@@ -28,7 +28,9 @@ class _InspectedCursor(psycopg.Cursor[Any]):
             # Such a cursor sends plain text, so BEGIN needs no round trip of its own.
             lent.is_beginning = True
             try:
-                super().execute(f"{lent.begin_statement}; {query}", params, **options)
+                super().execute(
+                    f"{begin_statement(lent.isolation_level)}; {query}", params, **options
+                )
             finally:
                 lent.is_beginning = False
         self.nextset()
@@ -45,9 +47,9 @@ def _inspected(cursor_class: type) -> Any:
 
 
 class LentConnection(psycopg.Connection[Any]):
-    """A second psycopg connection over the session of `driver`, which does all of its waiting.
+    """A second psycopg connection object for the same session as `driver`, which does all its I/O.
 
-    It cannot end the transaction. With an async driver, it is for threads beside `loop`.
+    It cannot end the transaction. With an async driver, use it only off the thread of `loop`.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class LentConnection(psycopg.Connection[Any]):
         self._driver, self._inspect, self._own_adapters = driver, inspect, AdaptersMap(context)
         self._loop = loop if isinstance(driver, psycopg.AsyncConnection) else None
         self.cursor_factory = _inspected(cursor_class)
-        self.prepare_threshold = None  # Its statements' names would be the driver's.
+        self.prepare_threshold = None  # Its statements' names would clash with the driver's.
         self._is_taken_back = self.is_beginning = self._is_made = False
         if self.is_idle:
             self.set_autocommit(True)  # So that psycopg leaves BEGIN to us.
@@ -85,11 +87,6 @@ class LentConnection(psycopg.Connection[Any]):
     @property  # type: ignore[misc]
     def autocommit(self) -> bool:
         return False
-
-    @property
-    def begin_statement(self) -> str:
-        level = self.isolation_level
-        return f"begin isolation level {level.name.replace('_', ' ')}" if level else "begin"
 
     @property
     def is_idle(self) -> bool:
@@ -142,7 +139,7 @@ class LentConnection(psycopg.Connection[Any]):
 
     def _in_transaction(self, gen: Any) -> Any:
         if self.is_idle and not self.is_beginning:
-            self.pgconn.send_query(self.begin_statement.encode())
+            self.pgconn.send_query(begin_statement(self.isolation_level).encode())
             (result,) = yield from execute(self.pgconn)
             if result.status != ExecStatus.COMMAND_OK:
                 raise psycopg.OperationalError(result.error_message.decode(errors="replace"))

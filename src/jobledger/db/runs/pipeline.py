@@ -17,9 +17,9 @@ from jobledger.db.operation import Query
 
 
 def send_together(pgconn: PGconn, queries: Sequence[Query]) -> PQGen[bytes]:
-    """For a connection's `wait`. Gives the value of the one query that returns any.
+    """Pass this to a connection's `wait`. Returns the value of the one query that has a result.
 
-    None is run after one that fails. Parameters are sent as text.
+    After a query fails, the rest are not run. Parameters are sent as text.
     """
     pgconn.enter_pipeline_mode()
     for sql, params in queries:
@@ -30,7 +30,7 @@ def send_together(pgconn: PGconn, queries: Sequence[Query]) -> PQGen[bytes]:
     yield from send(pgconn)
     results: list[PGresult] = []
     try:
-        # Not psycopg's `fetch_many`, which lets go of the GIL four times for each query. Each time
+        # psycopg's `fetch_many` would release the GIL four times for each query, and each release
         # wakes another thread.
         for _ in range(len(queries) + 1):
             while pgconn.is_busy():

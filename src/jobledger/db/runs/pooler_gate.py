@@ -38,7 +38,7 @@ class PoolerGate:
         self._limit, self._limit_until, self._warned_at = 0, 0.0, -LOG_EVERY
 
     def begin(self, connection: Connection, first_statement: Callable[[], object]) -> None:
-        """Returns with the transaction open. One is always let in, so that any pool works."""
+        """Wait for room, and open the transaction. The first run never waits, so any pool works."""
         driver = connection.connection.driver_connection
         while True:
             if self._has_room():

@@ -14,7 +14,7 @@ _FIXED = {"join_transaction_mode": "rollback_only", "expire_on_commit": False}
 
 
 class Owner(Protocol):
-    # A write that it has put off until it has a connection.
+    # A write to make as soon as the transaction has a connection.
     first: Any
     borrower: Any
 
@@ -45,7 +45,7 @@ class RunSession(Session):
             borrower.after_rollback()
 
     def flush_for_commit(self) -> bool:
-        """True if that was all that `commit` would do, which takes longer."""
+        """Flush. Returns True if the slower `commit` would do nothing more."""
         listeners = self.dispatch
         if self.overrides_commit or listeners.before_commit or len(listeners.after_commit) > 1:
             return False

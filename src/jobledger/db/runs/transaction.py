@@ -30,7 +30,7 @@ from jobledger.errors import DatabaseUnavailable, Fail, LedgerError, RunReplaced
 
 log = logging.getLogger("jobledger.run")
 
-# It is not prepared, and with no FROM it is planned far sooner.
+# This statement is planned each time, which is much quicker without a FROM.
 _FENCE = "select {{schema}}._end_run_transaction({}, %s)"
 _HAS_WRITTEN = "select pg_current_xact_id_if_assigned() is not null"
 _MISSED = "JL001"
@@ -91,7 +91,7 @@ class SessionTransaction:
         return self._session
 
     def begin_with(self, operation: Operation[object]) -> None:
-        """It is run as soon as there is a connection, as the session's first write."""
+        """Run this operation as the session's first write, once there is a connection."""
         self.first = operation
         self.session.begin()
 
@@ -106,7 +106,7 @@ class SessionTransaction:
     def lend(
         self, loop: asyncio.AbstractEventLoop | None, context: Any, cursor_class: type
     ) -> LentConnection:
-        """Its connection with other adapters and cursors, until it commits or closes."""
+        """Its connection for another library, usable until this transaction commits or closes."""
         driver = self.connection().connection.driver_connection
         lent = LentConnection(driver, self._inspect, loop, context, cursor_class)
         self._lent = [*self._lent, lent]
@@ -159,7 +159,8 @@ class SessionTransaction:
 
     def on_session_commit(self) -> None:
         if self._fence is None:
-            # What the handler believes committed must outlive its later rollback().
+            # The handler called commit(). Use savepoints from now on, so that its later rollback()
+            # does not undo what it has written so far.
             self.session.join_transaction_mode = "create_savepoint"
         else:
             self._commit_behind(self._fence)
@@ -189,7 +190,7 @@ class SessionTransaction:
                 raise
 
     def close(self) -> bool:
-        """Roll back what is not committed. Returns whether an outage had cost it its connection."""
+        """Roll back what is not committed. Returns whether its connection was lost to an outage."""
         borrower, self.borrower = self.borrower, None
         self._take_back()
         lost = self._close()
@@ -297,7 +298,7 @@ class RunTransaction(SessionTransaction):
         connection = self._connect()
         drive(fence, self._send_with_commit)
         self._driver.is_guarded = False
-        connection.commit()  # Only SQLAlchemy has yet to hear of it.
+        connection.commit()  # The server has committed; this only tells SQLAlchemy.
 
     def _send_with_commit(self, fence: Query) -> Rows:
         driver = self._driver

@@ -1,4 +1,4 @@
-"""The watch's thread: it asks for all the waiters at once, round after round."""
+"""The watch's thread. In each round it sends one statement for all of the waiters."""
 
 import logging
 import threading
@@ -16,10 +16,10 @@ from jobledger.service import Service
 
 log = logging.getLogger("jobledger.watch")
 
-# Seconds from one round to the next. While there is no crowd, a new waiter starts them at the
-# shortest, so that a quick job's result comes quickly.
+# Seconds from one round to the next. With few waiters, each new one resets this to the shortest, so
+# that a quick job's result comes quickly.
 SHORTEST_INTERVAL, INTERVAL = 0.001, 0.011
-# The number of waiters from which an arrival no longer brings a round forward.
+# With this many waiters or more, a new one no longer brings the next round forward.
 CROWD = 8
 # A slow round is followed by a pause as long as itself, up to this.
 MAX_PAUSE = 0.25
@@ -48,7 +48,7 @@ class Rounds:
         return len(self._present) >= CROWD
 
     def join(self, waiter: Waiter[Any]) -> bool:
-        """False if no thread can start, as while the interpreter exits."""
+        """Add a waiter. Returns False if no thread can start, as while the interpreter exits."""
         with self._lock:
             if self._thread is None or not self._thread.is_alive():
                 self._thread = threading.Thread(

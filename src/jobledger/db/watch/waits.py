@@ -21,8 +21,8 @@ class NotYet(Exception):
 class Kind(NamedTuple):
     # The function that answers every question, in order. It takes them as a JSON array.
     read_function: str
-    # Given sorted questions that had no end before, a call that answers only those that have
-    # changed. It runs in every round. A change that it misses is found by a later `read`.
+    # Takes the sorted questions whose waits go on. Returns a call that answers only those that have
+    # changed, which runs in every round. It may miss a change, which a later `read` then finds.
     find_changes: Callable[[Sequence[Any]], Query]
 
     def read(self, questions: Sequence[Any]) -> Query:
@@ -32,8 +32,8 @@ class Kind(NamedTuple):
 class Wait(NamedTuple, Generic[T]):
     kind: Kind
     question: Any
-    # Given an answer's facts and payload, it returns what ends the wait, or raises. It may run on
-    # the watch's thread, so it must be quick, and leaves the payload's decoding to the waiter.
+    # Takes an answer's facts and payload. Returns the wait's value, or raises `NotYet` or an error.
+    # It may run on the watch's thread, so it must be quick, and must not decode the payload.
     judge: Callable[[Any, Any], T]
 
     @property

@@ -1,4 +1,4 @@
-"""Where a caller waits. It looks for itself if that is cheap, and then joins the shared rounds."""
+"""Waiting, as a caller does it: first with a query of its own, then through the shared rounds."""
 
 import asyncio
 import threading
@@ -19,7 +19,7 @@ from jobledger.db.watch.waits import Wait
 if TYPE_CHECKING:
     from jobledger.db.database import Database
 
-# In a crowd, a caller's own look that finds nothing is the last for this many seconds.
+# With many waiters, once a caller's own query finds nothing, none sends one for this many seconds.
 OWN_LOOK_PAUSE = 0.5
 
 
@@ -30,7 +30,8 @@ class Watch:
         self._next_own_look = 0.0
 
     def wait(self, wait: Wait[T], timeout: Duration | None) -> T:
-        """What the wait's judge returns. A timeout is raised only after a look at its end."""
+        """Return what the wait's judge returns. At the timeout it checks once more before it
+        raises."""
         with self._blocking_handler(wait, timeout) as timeout:
             return self._wait(wait, timeout)
 
@@ -87,7 +88,8 @@ class Watch:
         return waiter.outcome()
 
     def _takes_own_look(self) -> bool:
-        """One caller at a time may, so that reading what has already ended needs no thread."""
+        """Whether this caller may query by itself. One at a time may, so that a settled job's
+        result needs no thread."""
         if (now := monotonic()) < self._next_own_look:
             return False
         self._next_own_look = now + OWN_LOOK_PAUSE
@@ -120,7 +122,7 @@ def _look(waiter: Waiter[Any]) -> Operation[None]:
 
 
 def _pauses_alone(waiter: Waiter[Any], deadline: _Deadline) -> Iterator[float]:
-    """Between the looks of a waiter that no thread serves, as in a test's transaction."""
+    """The pauses between the queries of a waiter that has no thread, as in a test's transaction."""
     while not waiter.is_over:
         pause, left = interval_after(monotonic() - deadline.began), deadline.left
         if left is not None and left <= pause:

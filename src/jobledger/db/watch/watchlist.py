@@ -13,9 +13,10 @@ from jobledger.db.operation import Query
 from jobledger.db.watch.waiters import Waiter
 from jobledger.db.watch.waits import Kind
 
-# Questions that one round reads in full: those that waiters need read, and those read again.
+# One round reads in full this many new or timed-out questions, and this many older ones.
 MAX_READS, MAX_REREADS = 2000, 25
-# Reading again finds a job that is gone. It is spread out over a second for each 1,000 waiters.
+# Older questions are read again to detect a job that is gone: after 0.1 s, or 1 s for each 1,000
+# waiters if that is longer.
 REREAD_AFTER, REREAD_AFTER_PER_WAITER = 0.1, 0.001
 
 
@@ -43,7 +44,7 @@ class Watchlist:
         return self._count > 0
 
     def add(self, waiter: Waiter[Any]) -> None:
-        """Also for one that is here already, and wants its last look."""
+        """Add a waiter, or ask for the last read of one that has timed out."""
         question = waiter.wait.question
         waiters = self._waiters.setdefault(question, set())
         self._count += waiter not in waiters

@@ -72,14 +72,16 @@ def decide_conflicts(chosen: list[int] | None = None) -> Operation[WriteResult]:
     changes: dict[int, Change] = {}
     keys: dict[int, str] = {}
     unfinished = [conflict for conflict in conflicts or () if conflict["has_more"]]
-    # A `replace` outranks the others, so they wait until it has reached all of its rivals.
+    # `replace` wins over other conflicts, so those wait until it has been applied to all its
+    # rivals.
     replacing = {each["key"]: each for each in unfinished if each["on_busy"] == OnBusy.REPLACE}
     found = [
         (*_displaced(conflict), conflict)
         for conflict in conflicts or ()
         if replacing.get(conflict["key"], conflict) is conflict
     ]
-    # For each job that one of another task displaces, that one.
+    # For each job that is displaced by a job of another task, the ID of that job. These are
+    # audited.
     recorded: dict[int, int | None] = {}
     found.sort(key=lambda each: _PRECEDENCE.index(each[2].given))
     for by, job_ids, change, conflict in found:
@@ -102,7 +104,7 @@ def decide_conflicts(chosen: list[int] | None = None) -> Operation[WriteResult]:
 
 
 def _displaced(conflict: dict[str, Any]) -> tuple[int, list[int], Change]:
-    """The job that prevails, those that give way to it, and what becomes of them."""
+    """The job that wins the conflict, the jobs that lose it, and the change for the losers."""
     newcomer, rivals = conflict["job_id"], conflict["rivals"]
     if conflict["kind"] == "wake":
         newest = max([newcomer, *rivals])
@@ -120,7 +122,7 @@ def _task_of(conflict: dict[str, Any], job_id: int) -> str:
 
 
 def _displace_with_record(displaced: dict[int, tuple[int, Change]]) -> Operation[WriteResult]:
-    """`displaced` has, for each job, the one that displaces it and the change."""
+    """Write the changes with audit rows. `displaced` gives each job's winner and change."""
     written = WriteResult()
     if not displaced:
         return written

@@ -1,8 +1,7 @@
--- Making due jobs ready. core/owner.py specifies what happens on a key; this does it for many keys
--- at once.
+-- Making due jobs ready. core/owner.py specifies what happens on a key; this does it for many keys at once.
 --
--- The `_key_owner` row is the key's lock. Whoever frees a key, or finds it free, looks for the next
--- job in a later statement, and so sees every job whose notice was deleted before.
+-- A key's lock is its `_key_owner` row. Whoever frees a key, or finds it free, looks for the next job in a
+-- later statement. That statement's snapshot has every job whose notice was already deleted.
 
 -- The stage that a job enters, whenever it enters the outbox or moves on in it.
 create function _stage_for(waits_for text, is_delayed boolean, has_turn boolean) returns _stage
@@ -20,10 +19,11 @@ create function _arrival_notice(on_busy text) returns text language sql immutabl
     select case when on_busy in ('replace', 'coalesce') then 'join' else 'admit' end
 $$;
 
--- Gives each key, whose owner row the caller has locked, to its oldest waiting job, or frees it. A
--- key is not given away while a notice of one of the `blocking_kinds` may yet displace that job, or
--- while a timer that fell due before that job has yet to join the key. Returns the lanes that gained
--- jobs.
+-- Gives each key to its oldest waiting job, or frees it. The caller has locked the keys' owner rows. Returns
+-- the lanes that gained jobs.
+--
+-- The oldest job does not get the key yet if a notice of one of the `blocking_kinds` may still displace it,
+-- or if a timer that fell due before it has not joined the key.
 create function _pass_keys_on(keys text[], blocking_kinds text[] default '{join,wake}') returns json
 language plpgsql as $$
 declare
@@ -36,15 +36,15 @@ begin
         select k.key, o.ctid as owner_row, oldest.ctid is not null as has_waiting,
             chosen.ctid as outbox_row, chosen.job_id
         from unnest(keys) as k (key)
-        -- A transaction passes a key on once. One that cancels a whole line would otherwise read all
-        -- of its own dead rows again for each job.
+        -- Pass each key on only once in a transaction. Otherwise, cancelling all of a key's jobs would read
+        -- the transaction's own dead rows again for each job.
         cross join lateral (
             select ctid, xmin = pg_current_xact_id()::xid and job_id <> 0 and held_at is null as was_passed
             from _key_owner where key = k.key offset 0) o
         left join lateral (
             select ctid, xmin, due_at, wake_by from _outbox where stage = 'waiting' and key = k.key
             order by position, due_at, job_id limit 1) oldest on true
-        -- Locked apart from the search, which must not skip to a later job.
+        -- Lock in a second lookup: SKIP LOCKED in the first would skip to a later job.
         left join lateral (
             select ctid, job_id from _outbox where ctid = oldest.ctid and xmin = oldest.xmin and not o.was_passed
                 and not exists (
@@ -78,7 +78,7 @@ begin
     return lanes;
 end $$;
 
--- Starts a turn on each of these keys that is free.
+-- Gives each of these keys that is free to its oldest waiting job. Returns the lanes that gained jobs.
 create function _open_keys(keys text[], blocking_kinds text[] default '{join,wake}') returns json
 language plpgsql as $$
 declare
@@ -167,8 +167,8 @@ begin
     return fired;
 end $$;
 
--- Fires timers and opens keys. `handled` is above 0 only if that got somewhere, so that relays do
--- not spin on a key that an operator has locked.
+-- Fires due timers and gives free keys to waiting jobs. `handled` is above 0 only if there was progress, so
+-- that relays do not spin on a key that an operator has locked.
 create function _admit_jobs(max_rows integer, out handled integer, out lanes json)
 language plpgsql @entry as $$
 declare
@@ -191,7 +191,8 @@ begin
     end if;
 end $$;
 
--- The rest is for a relay whose `_admit_jobs` was refused: see `ItemWork` in engine/store.py.
+-- The rest does the work of `_admit_jobs` item by item, after the database has refused it. See `ItemWork` in
+-- engine/store.py.
 
 create type _due_item as (id bigint, key text, name text);
 

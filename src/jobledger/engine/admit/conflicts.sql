@@ -1,9 +1,11 @@
 -- A conflict is a new job that may displace earlier ones on its key: by `replace`, by `coalesce`, or
 -- by the same wake tag. SQL finds the jobs, and the core decides what becomes of each.
 
--- The `chosen` join and wake notices, or else the oldest, and for each new job the `rivals` that it may
--- displace. The jobs share a bound on those that wait ahead of them; `has_more` if one has reached it.
--- `other_tasks` has the task of each rival whose task is not the new job's.
+-- Reads the `chosen` join and wake notices, or else the oldest. Each conflict has a new job and:
+--   rivals       the jobs that it may displace
+--   has_more     whether more jobs wait ahead of it than one call reads
+--   other_tasks  the task of each rival that has another task than the new job
+--   spared       for a timer with a `max_delay`, the rival that must still run
 create function _find_conflicts(
     max_rows integer, chosen bigint[] default null, out notice_ids bigint[], out conflicts json
 ) language plpgsql @entry as $$
@@ -37,7 +39,7 @@ begin
         from newcomer n, share, lateral (
             select array(
                 select job_id from _outbox where stage = 'waiting' and key = n.key and n.kind = 'join'
-                    -- A job that has run never merges, so it must not fill the share.
+                    -- A job that has run never merges, so it must not count toward the limit.
                     and (n.on_busy <> 'coalesce' or task = n.task and generation = 0)
                     and coalesce(n.only_tasks ? task, true)
                     and (position, due_at, job_id) < (n.position, n.due_at, n.job_id)
@@ -59,7 +61,7 @@ begin
                 where key = n.key and stage in ('waiting', 'timer')
             ) c, lateral (select task, wake from _job where id = c.job_id offset 0) j
             where coalesce(n.only_tasks ? j.task, true) and case
-                -- A newer timer that is held to some tasks supersedes only through its own notice.
+                -- A newer timer whose submitter is limited to some tasks is left to its own notice.
                 when n.kind = 'wake' then j.wake = n.wake and (c.job_id <= n.job_id
                     or (select only_tasks from _submitter where job_id = c.job_id) is null)
                 when n.on_busy = 'coalesce' then j.task = n.task
@@ -70,6 +72,7 @@ begin
     into notice_ids, conflicts;
 end $$;
 
+-- Deletes the notices, except on keys that still have a conflict, and lets their keys' next jobs start.
 create function _close_conflicts(notice_ids bigint[], undecided_keys text[]) returns json
 language plpgsql @entry as $$
 declare

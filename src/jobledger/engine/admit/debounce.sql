@@ -28,8 +28,8 @@ begin
     where b.expires_at is not null and j.ctid = located.ctid;
 end $$;
 
--- The rival that a new timer with a `max_delay` leaves to run: the last of the oldest series whose
--- deadline had passed when it was set. Otherwise, behind busy workers, none would ever start.
+-- The rival that a new timer with a `max_delay` must not supersede: the last timer of the oldest series that
+-- was already past its deadline. Without this, while all workers are busy, no timer would ever start.
 create function _spared_timer(newcomer bigint, rivals bigint[]) returns bigint language plpgsql stable as $$
 declare
     set_at timestamptz := (select accepted_at from _job where id = newcomer);
@@ -40,7 +40,8 @@ begin
         where e.wake_by <= set_at order by e.wake_by, e.job_id desc limit 1);
 end $$;
 
--- Such a timer does not hold up the key, or a steady stream of them would starve the one that is spared.
+-- Whether the new timer was set after this deadline. Such a timer must not block the key, or a steady stream
+-- of them would keep the spared timer from starting.
 create function _is_later_series(newcomer bigint, deadline timestamptz) returns boolean language plpgsql stable as $$
 begin
     return exists (select from _outbox where job_id = newcomer and wake_by is not null)

@@ -1,7 +1,7 @@
--- Keys are shared by all tasks, so a job can replace or supersede another task's. That is recorded,
--- and a caller who is held to some tasks cannot do it.
+-- Keys are shared by all tasks, so a job can replace or supersede a job of another task. The audit records
+-- that. A caller whose token is limited to some tasks can displace only jobs of those tasks.
 
--- Whether the job whose turn it is on the key, or one of the next, is of none of these tasks.
+-- Whether the key's owner, or one of its next jobs, has a task that is not in `tasks`.
 create function _key_has_other_tasks(asked_key text, tasks text[]) returns boolean
 language plpgsql stable @entry as $$
 begin
@@ -17,7 +17,7 @@ begin
         ) pending where task <> all(tasks));
 end $$;
 
--- `_write_decision`, with a row in the audit for each job. It names who submitted the job's newcomer.
+-- `_write_decision`, plus an audit row for each job that names who submitted the job that displaced it.
 create function _write_displacement(
     decision json, job_ids bigint[], sequences bigint[], reasons text, command text, newcomers bigint[],
     out missed bigint[], out lanes json

@@ -2,7 +2,7 @@
 create table _key_owner (
     key text collate "C" primary key,
     job_id bigint not null,
-    -- Set when that job has settled and keeps the key all the same.
+    -- Set when that job has settled but still blocks the key, until an operator releases it.
     held_at timestamptz,
     constraint key_fits check (octet_length(key) between 1 and 1024)
 ) with (@busy, fillfactor = 50);

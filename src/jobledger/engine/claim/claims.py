@@ -17,12 +17,12 @@ from jobledger.engine.settle.writing import LaneHead, lane_heads, session_fields
 from jobledger.registry import ExternalSpec, TaskSpec
 
 MAX_ASSIGNED = 5000
-# The arguments that one claim may take.
+# A claim stops taking jobs once their arguments are this large.
 MAX_CLAIM_BYTES = 4 * 1024 * 1024
 
 
 class Survey(NamedTuple):
-    """What the outbox holds for relays to do."""
+    """All the work that relays have to do just now."""
 
     lanes: list[LaneHead]
     # The task and the queue of each lane that is paused.
@@ -30,7 +30,7 @@ class Survey(NamedTuple):
     # For each kind of notice or other work that is due, its oldest item, as in "job 7".
     due_work: dict[str, str]
     seconds_to_timer: float | None
-    # The sequences of the asker's runs that are to stop.
+    # The sequences of this relay's runs that have been asked to stop.
     stops: list[int]
     seconds_taken: float
 
@@ -43,6 +43,8 @@ class Peek(NamedTuple):
 
 
 class Claim(NamedTuple):
+    """A job that was just claimed: one row of `_claim_jobs`."""
+
     job_id: int
     sequence: int
     # Its place among the lanes that were asked for.
@@ -70,7 +72,8 @@ class Claim(NamedTuple):
         return FailureCounts(*self.counts or ()).failures + 1
 
     def idempotency_key(self, ledger_id: str) -> str:
-        # The time sets apart jobs that get the same ID in a database that was copied or restored.
+        # The time tells apart two jobs that get the same ID after a database was copied or
+        # restored.
         digest = hashlib.sha256(f"{ledger_id} {self.job_id} {self.accepted:.4f}".encode()).digest()
         return str(uuid.UUID(bytes=digest[:16], version=4))
 
@@ -119,7 +122,7 @@ def claim_jobs(
 
 @cache
 def first_session(command: Command) -> str:
-    """Every run starts alike, so its session is decided before the jobs are known."""
+    """The session of a new run, as JSON. It is the same for all, so it is known before a claim."""
     session = decide(JobFacts(), IDLE, None, command).session or Observation()
     return json.dumps(session_fields(session))
 

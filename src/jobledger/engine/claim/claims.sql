@@ -1,5 +1,5 @@
--- Claiming. A lane is the ready jobs that share a task, a queue and their needs. Each lane is read
--- from its own cursor, so one that is unserved, paused or limited hides no other.
+-- Claiming. A lane is the ready jobs that share a task, a queue and their needs. Each lane is read from its
+-- own cursor, so a lane that is unserved, paused or limited does not delay the others.
 
 create function _lane_id(task text, queue text, needs smallint) returns bigint language sql immutable as $$
     select hashtextextended(queue, hashtextextended(task, needs::bigint))
@@ -42,8 +42,8 @@ begin
         case when exists (select from _queue where paused_at is not null or slowed_until > (select _now())) then (
             select json_agg(array[task, queue]) from _lane_head
             where _pause_of((select _read_pauses()), task, queue) is not null) end as paused,
-        -- For each kind of work that is due, its oldest item. A notice is renewed each time that it is
-        -- postponed, so the job that waits stands for it.
+        -- For each kind of work that is due, its oldest item, by which a relay detects a stall. A postponed
+        -- notice gets a new ID, so name the waiting job instead where there is one.
         coalesce((
             select jsonb_object_agg(kind, coalesce(
                 (select 'job ' || job_id from _outbox where stage = 'waiting' and key = n.key and n.kind = 'admit'
@@ -62,8 +62,8 @@ begin
         survey.stops, date_part('epoch', clock_timestamp() - began));
 end $$;
 
--- For each lane, the ranks of its next jobs from its cursor, and the first of those jobs. Of a lane with
--- groups it gives only the first.
+-- For each lane, the ranks of its next jobs from its cursor, and the ID of the first. For a lane with groups
+-- it gives only the first rank.
 create function _peek_lanes(lanes json, max_rows integer) returns table (ranks integer[], first_job bigint)
 language plpgsql stable @entry as $$
 begin
@@ -178,7 +178,7 @@ begin
     order by t.sequence;
 end $$;
 
--- After a claim whose reply was lost: waits for it, and refuses it from now on.
+-- For a claim whose reply was lost: waits until it has ended, or keeps it from starting late.
 create function _cancel_claims(claimer uuid, next_sequence bigint) returns void
 language plpgsql @entry as $$
 begin
@@ -225,8 +225,9 @@ begin
     perform _announce_grouped(grouped);
 end $$;
 
--- Whether work for this incarnation is about to turn up: a retry that is due soon, a job that waits for
--- its group's limit, or a run of another incarnation that has not renewed its lease since this one started.
+-- Whether this incarnation will soon have work: a retry that is due within `horizon`, a job that waits for
+-- its group's limit, or a run to recover. That is a run whose incarnation has ended, or has not renewed its
+-- lease since this one started.
 create function _is_work_coming(asker uuid, horizon interval) returns boolean
 language plpgsql @entry as $$
 declare

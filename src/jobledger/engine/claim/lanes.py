@@ -14,12 +14,14 @@ from jobledger.engine.needs import ALL_NEEDS, Needs
 from jobledger.engine.settle.writing import LaneHead
 from jobledger.options import Rules
 
-# How many lanes that have just emptied are tried at a notification, before the outbox is surveyed.
+# At a notification, this many lanes that lately had jobs are tried first, which saves a survey.
 _RECENT = 8
 
 
 @dataclass(eq=False)
 class Lane:
+    """What one relay knows of a lane, and what it asks of that lane in its next claim."""
+
     task: str
     queue: str
     needs: int
@@ -27,15 +29,17 @@ class Lane:
     # No ready job is known before this (rank, job ID). Reading from here skips the dead rows that
     # vacuum has not removed; a survey finds whatever commits behind it.
     cursor: tuple[int, int]
+    # The next claim takes up to `quota` jobs, with ranks up to `last_rank`.
     last_rank: int = MAX_COUNT
     quota: int = 0
     # Whether its last claim since the last survey found a job.
     gave_jobs: bool = False
-    # It has no more jobs up to `last_rank`, and the rank of its next is unknown.
+    # It has no more jobs up to `last_rank`, so the rank of its next job must be looked up.
     needs_peek: bool = False
     was_peeked: bool = False
-    # For a lane with groups: the jobs that one turn should give, the lane whose jobs take a turn as
-    # one more group, and whether that lane has had a claim to itself since its last turn.
+    # The next three are for a lane with groups. `call_size` is the jobs that a group gives in one
+    # turn. `ungrouped` is the lane of the task's jobs with no group, which take turns as one more
+    # group. `ungrouped_went_last` says that the last claim was from that lane alone.
     call_size: int = 1
     ungrouped: "Lane | None" = None
     ungrouped_went_last: bool = False
@@ -52,13 +56,14 @@ class Lane:
 
     @property
     def reads_limits(self) -> bool:
-        """A claim reads a task's limits once, so it takes only one such lane of each task. An
-        operator may have set limits for any group."""
+        """Whether its claim reads the task's limits. A claim reads them once, so it can take only
+        one such lane of each task. Any lane with groups counts: an operator may have limited one.
+        """
         return self.rules.limited or self.has_groups
 
     @property
     def starts_at_once(self) -> bool:
-        """Its jobs are claimed only for a free slot: a claim counts as a start."""
+        """Whether its jobs are claimed only for a free slot, because a claim counts as a start."""
         is_separated = bool(self.needs and self.needs & Needs.SEPARATION)
         is_limited = self.rules.limited if self.is_pace_known else self.is_limited
         return is_limited or self.rules.policy.hold_on_crash or is_separated
@@ -87,8 +92,8 @@ class Lane:
 
 
 def join_ungrouped(lanes: list[Lane]) -> list[Lane]:
-    """Jobs with no group take turns with the groups of their task, queue and priority, and so are
-    claimed through the groups' lane. Returns the other lanes."""
+    """Attach each lane without groups to the lane with groups of the same task, queue and priority,
+    through which it is then claimed. Returns the lanes that were not attached."""
     with_groups = [lane for lane in lanes if lane.has_groups]
     if not with_groups:
         return lanes
@@ -100,6 +105,8 @@ def join_ungrouped(lanes: list[Lane]) -> list[Lane]:
 
 
 class Lanes:
+    """The lanes that one relay claims from. `open` has those that may have jobs."""
+
     def __init__(self, tasks: Mapping[str, Rules], queues: Collection[str] | None) -> None:
         self._tasks, self._queues = tasks, queues
         self.open: dict[tuple[str, str, int], Lane] = {}
@@ -148,7 +155,7 @@ class Lanes:
             return []
         best, last_rank, *_ = [*sorted({lane.cursor[0] for lane in lanes}), MAX_COUNT]
         if last_rank < MAX_COUNT and any(lane.has_groups for lane in lanes):
-            # Stop short of the next priority, where these jobs would go out of turn.
+            # Exclude the next priority: a job taken there would bypass its group's turn.
             last_rank -= 1
         lanes = join_ungrouped([lane for lane in lanes if lane.cursor[0] == best])
         if len(lanes) > 1:
@@ -186,8 +193,8 @@ class Lanes:
                 self._close(lane)
             elif free_slots > 0 or not lane.starts_at_once:
                 lane.cursor, ahead[lane] = (ranks[0], job_id), ranks
-        # Take whole priorities, up to the first that does not fit, that has jobs beyond those
-        # read, or that has a job which needs a free slot or a turn.
+        # Take whole priorities. Stop before the first that does not fit, that may have more jobs
+        # than were read, or that has a job which needs a free slot or a group's turn.
         ends = sorted(rank for ranks in ahead.values() for rank in ranks)[room : room + 1]
         ends += [ranks[-1] for ranks in ahead.values() if len(ranks) == depth]
         ends += [
@@ -214,12 +221,13 @@ class Lanes:
             if its_claims:
                 self._move_cursor(lane, its_claims)
             if len(its_claims) < lane.quota and not cut_short:
-                # A peek would put a limited or locked lane first again, and starve the rest.
+                # Peek only if the lane has run out. A limited or locked lane would come first
+                # again, and starve the others.
                 ran_out = (had_jobs or lane.gave_jobs) and not lane.rules.limited
                 lane.needs_peek = ran_out and lane.last_rank < MAX_COUNT
                 if lane.has_groups:
-                    # One claim takes only so much from each group, and the line's first turn may
-                    # have had a rank that none of its jobs still has.
+                    # A short claim does not mean that the lane is empty. Each group gives only its
+                    # share, and the line's rank may be that of a job which has since gone.
                     may_have_lower = lane.last_rank < MAX_COUNT and not lane.was_peeked
                     lane.needs_peek = ran_out if its_claims else may_have_lower
                 if not lane.needs_peek:

@@ -18,8 +18,8 @@ begin
     end if;
 end $$;
 
--- How many runs a claim may start. Only the holder of the lock adds runs, and it counts in a new
--- statement, so no two relays can use the same room.
+-- How many runs a claim may start. Only the transaction that has the task's lock starts runs, and it counts
+-- after taking the lock, so two relays cannot both use the same room.
 create function _reserve_room(task_name text, concurrency integer, rate integer, period float8)
 returns integer language plpgsql as $$
 begin
@@ -37,8 +37,8 @@ begin
         from _measure_room(task_name, concurrency, rate, period));
 end $$;
 
--- Takes runs that never started out of their task's window, if it has one. The new row needs no lock, and
--- leaves the window no later than their claim's.
+-- Gives back to the task's rate the runs that were claimed but never started, as a row with a negative count.
+-- That needs no lock, and the row leaves the window no later than the claim's own.
 create function _refund_fleet_starts(task_name text, claimed_at timestamptz, runs bigint) returns void
 language plpgsql as $$
 declare

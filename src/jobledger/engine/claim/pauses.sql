@@ -1,13 +1,14 @@
--- Pauses. Each is a row of `_queue`. A task with the option `own_pause` also obeys the row that has its
--- own name, and one with `ignores_queue_pause` obeys only that. Any task obeys the row task:NAME.
+-- Pauses. Each is a row of `_queue`. A job is paused by the row with:
+--   the name of its queue   unless its task has the option `ignores_queue_pause`
+--   the name of its task    if the task has the option `own_pause`
+--   the name task:NAME      for its task
 
--- Null while nothing is paused.
+-- All pauses, as `_pause_of` takes them. Null while nothing is paused.
 create function _read_pauses() returns jsonb language plpgsql stable @entry as $$
 declare
     pauses jsonb := (
         select jsonb_object_agg(name, case when paused_at is not null then 'paused ' || name
-            else 'limit: asked to wait until '
-                || to_char(slowed_until at time zone 'UTC', 'YYYY-MM-DD HH24:MI:SS "UTC"') end)
+            else 'limit: asked to wait until ' || _time_text(slowed_until) end)
         from _queue where paused_at is not null or slowed_until is not null and slowed_until > (select _now()));
 begin
     if pauses is null then
@@ -21,7 +22,7 @@ begin
         from _task where options ? 'own_pause');
 end $$;
 
--- As `waiting_on` says it, or null if the task's jobs in that queue may start.
+-- Why the task's jobs in that queue are paused, in the words of `waiting_on`; null if they are not.
 create function _pause_of(pauses jsonb, task text, queue text) returns text
 language sql immutable strict as $$
     select coalesce(pauses -> 'tasks' ->> task, case

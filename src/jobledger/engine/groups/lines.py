@@ -6,9 +6,9 @@ from jobledger.db.operation import Operation, call, run_call
 from jobledger.engine.settle.writing import WriteResult, lane_heads
 from jobledger.engine.store import BackgroundWork, Store
 
-# Claims wait for the task's lock meanwhile, and only for a moment.
+# In one statement. Claims wait for the task's lock meanwhile, and give up after 20 ms.
 MAX_NOTICES = 1000
-# Before other background work gets its turn.
+# In one round, so that other background work is not kept waiting.
 MAX_STATEMENTS = 5
 MAX_FORGOTTEN_STARTS, MAX_FORGOTTEN_LINES = 10_000, 100
 CLEAN_UP_EVERY = 10.0

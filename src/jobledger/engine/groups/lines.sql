@@ -1,7 +1,7 @@
--- Keeping the lines: groups join them, and come back to them, through notices and timers.
+-- Adding groups to their lines, and bringing blocked groups back, through notices and timers.
 --
--- A notice commits with the change that it tells of, and is read under the task's lock. So a claim that
--- drops or blocks a turn has either seen that change, or leaves the notice to undo what it did.
+-- A notice commits with the change that it reports, and is read under the task's lock. So if a claim drops or
+-- blocks a turn without having seen a change, that change's notice is still there to bring the turn back.
 
 -- `Needs.GROUP`.
 create function _group_need() returns smallint language sql immutable as $$
@@ -17,8 +17,8 @@ language sql immutable as $$
     select hashtextextended(group_name, _lane_id(task, queue, needs))
 $$;
 
--- Whatever makes a job with a group ready must call this, or the job is never claimed. It passes over
--- other jobs.
+-- Whatever makes a job with a group ready must call this, or the job is never claimed. Jobs with no group are
+-- ignored.
 create function _announce_grouped(job_ids bigint[]) returns void language plpgsql as $$
 begin
     insert into _group_notice (kind, task, queue, needs, group_name, rank, job_id)
@@ -31,7 +31,8 @@ begin
     order by job_id;
 end $$;
 
--- The lock of the task's limits. Its holder is one statement of a relay, so a short wait beats a poll.
+-- Takes the task's lock, or returns false. Relays keep it for one statement, so a short wait is quicker than
+-- trying again later.
 create function _lock_groups(task_name text) returns boolean language plpgsql set lock_timeout = '20ms' as $$
 begin
     perform pg_advisory_xact_lock(_lock_id('limit ' || task_name));
@@ -72,8 +73,8 @@ begin
     end loop;
 end $$;
 
--- Takes a run that never started out of its group's window. Its row is the first that is late enough:
--- should that be another claim's, the later one still counts.
+-- Gives back to a group's rate one run that was claimed but never started. It subtracts from the first row
+-- dated at or after the claim. If that is another claim's row, the limit errs on the safe side.
 create function _refund_start(released _group_notice) returns void language plpgsql as $$
 declare
     asked_at timestamptz := _now();
@@ -111,8 +112,8 @@ begin
     end if;
 end $$;
 
--- Acts on the task's notices from `first_id` on, and on its due timers. The caller has its lock.
--- Returns how many of both mattered, or `max_rows` if there may be more.
+-- Applies the task's notices from `first_id` on, and its due timers. The caller has the task's lock. Returns
+-- how many of them may have changed a line, or `max_rows` if there may be more.
 create function _update_lines(task_name text, first_id bigint, max_rows integer) returns integer
 language plpgsql as $$
 declare
@@ -143,7 +144,7 @@ begin
         perform _join_lines(task_name, arrived, false);
     end if;
     if task_name = '' and changed is not null then
-        -- A line that a claim has yet to commit still shows as a notice.
+        -- Copy the notice to every task, including one whose first line has not committed yet.
         insert into _group_notice (kind, task, group_name)
         select 'changed', task, name
         from unnest(changed) name, (
@@ -172,7 +173,7 @@ begin
         else coalesce(cardinality(arrived), 0) + coalesce(cardinality(changed), 0) + cardinality(returning_turns) end;
 end $$;
 
--- The same for the newest notices alone, so that a backlog of older ones hides no newcomer.
+-- `_update_lines` for only the newest notices, so that a new group does not wait behind a backlog of them.
 create function _apply_newest_notices(task_name text) returns integer language plpgsql as $$
 begin
     return _update_lines(task_name, coalesce(pg_sequence_last_value('_group_notice_id_seq'), 0) - 1000, 1001);
@@ -197,7 +198,8 @@ select task, 'notice ' || id as item, '-infinity'::timestamptz as due_at from no
 union all
 select task, 'job ' || job_id, blocked_until from timer where blocked_until < 'infinity';
 
--- For the tasks that no claim keeps up with. Returns the lines that are open.
+-- Updates the lines of all tasks that have notices or due timers. Claims do this too, but only for the newest
+-- notices of their own task. Returns the lines that have a turn.
 create function _admit_groups(max_rows integer, out handled integer, out lanes json) language plpgsql @entry as $$
 declare
     tasks text[] := array(
@@ -215,7 +217,7 @@ begin
     from _group_line where rank is not null and task = any(tasks);
 end $$;
 
--- Whether a limit holds back some group of the lane. Unlike a pause, that passes by itself.
+-- Whether a group of the lane has a ready job but is blocked by a limit. Unlike a pause, that ends by itself.
 create function _has_limited_group(task_name text, queue_name text, lane_needs smallint) returns boolean
 language plpgsql stable set enable_sort = off as $$
 begin

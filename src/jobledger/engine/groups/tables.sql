@@ -1,5 +1,6 @@
--- The ready jobs of a lane whose needs include `GROUP` are claimed through its line, where each group
--- that has such jobs holds one turn. Only the holder of the task's lock writes its lines, turns and starts.
+-- A lane whose needs include `GROUP` is claimed through its line, in which each group with ready jobs has one
+-- turn. Turns are ordered by (rank, round, place). Only the transaction that has the task's lock writes its
+-- lines, turns and starts.
 
 -- A group's place in a line.
 create table _group_turn (
@@ -27,14 +28,14 @@ create table _group_line (
     task text collate "C",
     queue text collate "C",
     needs smallint,
-    -- Where newcomers join: behind all but the groups that the last claim served, which are one later.
+    -- The round in which a new turn joins. Only the groups that the last claim served have a later one.
     open_round bigint not null default 0,
     -- Its first turn, so that a claim reads no dead rows. The rank is null while the line is empty.
     rank integer,
     round bigint,
     place bigint,
     job_id bigint,
-    -- The turn of the jobs with no group, which are in the lane that lacks the need.
+    -- The turn of the jobs with no group. Those jobs are in the matching lane without `GROUP`.
     ungrouped_round bigint,
     ungrouped_place bigint,
     served_at timestamptz,
@@ -42,7 +43,7 @@ create table _group_line (
 ) with (@busy, fillfactor = 50);
 create index _group_line_open on _group_line (task) where rank is not null;
 
--- Changes for the owner of the task's lock to apply. Anyone may append one. The kinds are:
+-- Changes to apply to the lines, under the task's lock. Anyone may append one. The kinds are:
 --   ready        the group has a ready job in this lane
 --   ended        one of its runs has ended
 --   released     a run that was claimed at `claimed_at` was handed back before it started
@@ -61,7 +62,8 @@ create table _group_notice (
     primary key (task, id)
 ) with (@busy);
 
--- The recent starts of each group that has a rate. `total` runs on, so two rows give any window's sum.
+-- The recent starts of each group that has a rate. `total` is a running total, so the first and the last row
+-- of a window give its sum.
 create table _group_start (
     at timestamptz,
     expires_at timestamptz not null,

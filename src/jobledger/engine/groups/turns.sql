@@ -1,5 +1,5 @@
--- Choosing the jobs of a claim from a line. It reads only the first turns, and a few jobs of each. A
--- group that may start no more leaves the line, so neither it nor its backlog costs later claims anything.
+-- Choosing the jobs of a claim from a line. A claim reads only the first turns, and a few jobs of each. A
+-- group that has reached a limit leaves the line, so later claims read neither it nor its backlog.
 
 -- A job that is locked, and counted against its group's limits. The claim must start it.
 create type _chosen_job as (outbox_row tid, lane integer, size integer, fleet_limited boolean, group_limited boolean);
@@ -29,9 +29,19 @@ returns table (paused_at timestamptz, concurrency integer, rate integer, period 
     left join lateral (select * from _group_setting where group_name = name and task = '' offset 0) every on true
 $$;
 
--- Looks at the first `width` turns, chooses up to `room` jobs from them, and moves those turns on.
--- `is_exhausted` says that a wider look would find no more. With sorting allowed, a plan that is made
--- while the outbox is small reads the whole lane for each group.
+-- Reads the first `width` turns, chooses up to `room` jobs from them, and moves those turns to the back.
+-- `is_exhausted` says that the line has no other turns to read. Sorting is off because a plan that is made
+-- while the outbox is small would otherwise read the whole lane for each group.
+--
+-- The parts of its main statement:
+--   first_turn  the turns at the front of the line, with that of the jobs that have no group
+--   sizes       how many jobs each of them may offer
+--   turn        the same turns, with the room that their limits leave
+--   offered     the next jobs of each turn, locked
+--   chosen      the jobs to claim: one call's worth from each turn, round after round
+--   tally       how many jobs each turn gave
+--   served      each turn's next job, and why it is now blocked, if it is
+--   dropped, moved, metered  delete the empty turns, update the others, and record the starts
 create function _take_turns(
     c _group_claim, room integer, width integer, max_bytes bigint, claimed_at timestamptz,
     out picked _chosen_job[], out is_exhausted boolean
@@ -124,7 +134,7 @@ begin
             select number, outbox_row, rank, job_id, size, is_limited, row_number() over in_turn as place,
                 sum(size) over in_turn - size as bytes_before
             from offered
-            -- Nor may it overtake the unread jobs of a turn that was read.
+            -- No job may overtake a turn's unread jobs either, which may have a better rank.
             where rank <= least(
                 (select last_rank from sizes), (select min(rank) from offered where nth = share and may_have_more))
             window in_turn as (order by rank, (nth - 1) / c.call_size, number, nth rows unbounded preceding)) o
@@ -142,7 +152,7 @@ begin
     ), served as materialized (
         select t.turn_row, t.group_name, t.by_rate, t.total, t.starts_at, t.period, s.taken, s.last_place, b.blocked_by,
             next.job_id is null as is_empty, next.rank as next_rank, next.job_id as next_job,
-            -- Unless a job was skipped, which the cursor must not pass.
+            -- False if a locked job was skipped: the cursor must not move past that job.
             (next.rank, next.job_id) > (
                 coalesce((select array_agg(rank) from chosen)[s.last_place], t.rank),
                 coalesce((select array_agg(job_id) from chosen)[s.last_place], t.job_id)) as moves_on,
@@ -201,7 +211,7 @@ begin
     where l.task = c.task and l.queue = c.queue and l.needs = c.needs;
 end $$;
 
--- The jobs for those of a claim's `lanes` that have groups, in the order in which they are to start.
+-- Chooses the jobs for a claim's lanes that have groups, in the order in which they are to start.
 create function _choose_grouped(lanes json, max_bytes bigint, claimed_at timestamptz) returns _chosen_job[]
 language plpgsql as $$
 declare

@@ -57,9 +57,9 @@ def list_live_runs(incarnation: str, below_sequence: int) -> Operation[list[Stor
 def reconcile(
     incarnation: str, stored: Iterable[StoredRun], held: Container[int], is_relay: bool = False
 ) -> dict[RunRef, Change]:
-    """What to tell the core of the stored runs, given the sequences that the incarnation holds.
+    """The changes that compare the database's runs with `held`, the sequences in memory.
 
-    The lifecycle core counts the mismatches, and ends a run that is disowned again and again.
+    The lifecycle core counts the mismatches, and ends a run that is missing several times in a row.
     """
     missing = _MISS if is_relay else _DISOWN
     return {

@@ -67,8 +67,8 @@ begin
     dead := array(select id from _incarnation where not cleared and ended_at is not null);
 end $$;
 
--- Ends the busy backends of these incarnations, or those in `pids`: a frozen process would keep
--- their locks for ever. It runs with the caller's rights, which cover its own role's backends.
+-- Ends these incarnations' backends that are not idle, or else those in `pids`. A frozen process would keep
+-- its locks for ever. This runs with the caller's rights, which let it end backends of the same role.
 create function _end_backends(incarnations text[], pids integer[]) returns void language plpgsql as $$
 declare
     backend integer;
@@ -88,6 +88,7 @@ begin
     end loop;
 end $$;
 
+-- Returns those of the incarnations that have ended.
 create function _keep_ended(ids uuid[]) returns text[] language plpgsql @entry as $$
 begin
     return array(select id from _incarnation where id = any(ids) and ended_at is not null);
@@ -102,8 +103,7 @@ begin
     where s.incarnation = own_id and s.sequence < below_sequence;
 end $$;
 
--- The next runs of ended incarnations, in one half of the job IDs, so that two connections can share
--- the work.
+-- The next runs of ended incarnations. `half` is 0 or 1, so that two connections can share the work.
 create function _find_orphans(half integer, after bigint, max_rows integer) returns bigint[]
 language plpgsql @entry as $$
 declare
@@ -126,7 +126,7 @@ end $$;
 -- Marks the ended incarnations that have no run left.
 create function _clear_incarnations() returns void language plpgsql @entry as $$
 declare
-    -- The lock skips one whose claim is under way; the next statement sees the runs of earlier claims.
+    -- Skip an incarnation whose claim is under way. The next statement sees the runs of its earlier claims.
     dead uuid[] := array(
         select id from _incarnation where not cleared and ended_at is not null for update skip locked);
 begin

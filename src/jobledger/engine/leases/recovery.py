@@ -1,4 +1,4 @@
-"""Recovery: the ordinary end of a run, in bulk, for the runs of incarnations that have ended."""
+"""Recovery: ending the runs of dead incarnations, in bulk, with the outcome `crashed`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +21,7 @@ _DESCRIBE_FAILED = """
 select id, task, context::text, error from {schema}.jobs
 where id = any(%s::bigint[]) and state = 'failed' order by id"""
 
-# By why the incarnation ended.
+# The change for a run, by the cause of its incarnation's end.
 CRASHES = {
     cause: Change(Ended(Outcome.CRASHED, attested=cause == "declared_dead"), error=error)
     for cause, error in {
@@ -42,7 +42,8 @@ class FailedJob(NamedTuple):
 
 
 def end_stray_backends() -> Operation[None]:
-    """A replaced process may open a transaction after its runs are recovered, and freeze again."""
+    """End the open transactions of dead relays. A frozen relay may wake after its recovery, open a
+    transaction, and freeze again."""
     tags = [tag for (tag,) in (yield Query(_FIND_OPEN_TRANSACTIONS))]
     if tags and (ended := (yield from run_call("_keep_ended", array(tags)))):
         yield call("_end_backends", ended, None)
@@ -54,7 +55,7 @@ def recover_orphans(
     on_failed: Callable[[FailedJob], None],
     chosen: list[int] | None = None,
 ) -> Operation[WriteResult]:
-    """The `chosen` jobs, or else half 0 or 1. Safe to repeat, and beside other relays."""
+    """Recover the `chosen` jobs, or else one `half` of all. Several relays may do so at once."""
     yield call("_end_backends", dead, None)
     written, after = WriteResult(), 0
     if chosen:

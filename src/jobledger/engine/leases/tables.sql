@@ -18,7 +18,7 @@ create table _incarnation (
     renewed_at timestamptz not null,
     -- It has reached the database without a gap since then.
     steady_since timestamptz not null,
-    -- Claims that start below this sequence have been given up, and must not commit late.
+    -- A claim with a lower first sequence is refused: its relay has stopped waiting for the reply.
     sequence_floor bigint not null default 0,
     ended_at timestamptz,
     -- left, proven_dead, lease_expired or declared_dead

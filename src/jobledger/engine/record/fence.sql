@@ -1,6 +1,8 @@
--- The fence for what runs record: locks each run's row until the transaction ends. `generations` has
--- an entry for each run, which is null if its record must not be written. `missed` are the places of
--- the runs that have been replaced, and `locked` of those whose rows someone else has locked.
+-- The fence for records: checks that each run still owns its job, and locks its row until the transaction
+-- ends. Each result is an array.
+--   generations  each run's generation, or null if its record must not be written
+--   missed       the places (from 1) of the runs that have been replaced
+--   locked       the places of the runs whose rows someone else has locked
 create function _fence_runs(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean,
     out generations bigint[], out missed bigint[], out locked bigint[]

@@ -13,12 +13,12 @@ from jobledger.db.operation import SEPARATOR, Operation, array, call
 
 class Record(NamedTuple):
     function: str
-    # Whether it does no harm to write it again, after a reply was lost.
+    # Whether it is safe to write it again after a lost reply.
     is_repeatable: bool
     incarnation: str
     job_id: int
     sequence: int
-    # None holds SEPARATOR.
+    # No value may contain SEPARATOR.
     values: Sequence[str]
 
 
@@ -29,7 +29,8 @@ class NotWritten(Enum):
 
 
 def write_records(records: Sequence[Record], wait_for_locks: bool) -> Operation[list[Any]]:
-    """For records of one function and incarnation. Gives each its answer, or a `NotWritten`."""
+    """Write records that share a function and an incarnation. Returns an answer or a `NotWritten`
+    for each."""
     functions, _, incarnations, job_ids, sequences, values = zip(*records, strict=True)
     ((missed, locked, answers),) = yield call(
         *(functions[0], incarnations[0], array(job_ids), array(sequences), wait_for_locks),

@@ -14,7 +14,7 @@ from jobledger.errors import JobNotFound, LedgerError
 
 
 class End(NamedTuple):
-    """`result` is JSON text."""
+    """How a job settled. `result` is JSON text."""
 
     state: str
     task: str
@@ -30,7 +30,7 @@ _RESULTS = Kind("_read_results", _find_changes)
 
 
 class AwaitedJob:
-    """A job as one waiting call knows it. Make it on that call's thread."""
+    """The state of one call that waits for a job. Create it on the calling thread."""
 
     __slots__ = ("_receipt", "_thread", "_timeout", "_was_pending", "id")
 
@@ -44,9 +44,9 @@ class AwaitedJob:
         return self.id, self._receipt.transaction or ""
 
     def is_settled(self, state: str | None, accepted: float | None) -> bool:
-        """Judges what `_find_job` says by the receipt. Raises if waiting would be in vain."""
+        """Interpret an answer of `_find_job`. Raises if the job is gone, or can never start."""
         receipt = self._receipt
-        # A follow-up may have been committed since the read, so one more is needed.
+        # The follow-up may have committed just after this read, so read once more before giving up.
         if self._was_pending and accepted is None and receipt.is_pending:
             state, self._was_pending = "uncommitted", receipt.is_pending()
         if state == "uncommitted":
@@ -77,7 +77,7 @@ class AwaitedJob:
 
 
 def read_results(job_ids: Sequence[int]) -> Operation[dict[int, str]]:
-    """Of jobs that are done, as JSON. A reply may end before its questions do."""
+    """The results of done jobs, as JSON. A reply is limited in size, so this may need several."""
     results: dict[int, str] = {}
     while page := job_ids[len(results) : len(results) + 2500]:
         for n, _, result in (

@@ -27,7 +27,7 @@ begin
     end if;
 end $$;
 
--- False also if its ID now belongs to a later job.
+-- Whether the job exists. After a failover its ID may belong to a later job, which does not count.
 create function _job_exists(job bigint, accepted_by float8) returns boolean language plpgsql stable @entry as $$
 begin
     return exists (

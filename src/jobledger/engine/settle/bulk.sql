@@ -1,7 +1,7 @@
--- For a call of a handler that serves several runs.
+-- For bulk tasks, where one call of a handler serves several runs.
 
--- Writes a decision for each group of its runs, all behind one fence. A group is an array of the
--- first six parameters of `_write_decision`, as texts.
+-- Writes several decisions in one statement. Each entry of `groups` is an array of the first six parameters
+-- of `_write_decision`, as texts.
 create function _write_decisions(job_ids bigint[], groups json, out missed bigint[], out lanes json)
 language plpgsql @entry as $$
 declare
@@ -10,7 +10,7 @@ declare
     written record;
     opened jsonb := '[]';
 begin
-    -- All at once, to keep to the lock order.
+    -- Lock all of the runs first, to keep to the lock order.
     select bool_or(on_busy = 'coalesce') into any_coalescing from (
         select on_busy from _live_run where job_id = any(job_ids) order by job_id for update) locked;
     if any_coalescing then

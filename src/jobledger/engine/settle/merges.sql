@@ -5,7 +5,7 @@ create function _lock_unmerged_jobs(ids bigint[]) returns void language plpgsql 
 declare
     locked bigint[];
 begin
-    -- Again for any job that moved between the two tables meanwhile.
+    -- Repeat for any job that moved between the two tables meanwhile.
     while ids <> '{}' loop
         locked := array(
             select job_id from _outbox where job_id = any(ids) and merged_into is null order by job_id for update);
@@ -17,14 +17,14 @@ begin
     end loop;
 end $$;
 
--- Locks those of the jobs that have merged, and every job that merged into any of them. It goes by
--- ID and not along the chains, which two callers could enter at different places.
+-- Locks those of the jobs that have merged, and every job that merged into any of them. It locks in the order
+-- of IDs: two callers that followed a chain from different places could deadlock.
 create function _lock_merged_jobs(ids bigint[]) returns void language plpgsql as $$
 declare
     wanted bigint[];
     locked bigint[] := '{}';
 begin
-    -- Again if a chain changed meanwhile.
+    -- Repeat if a chain changed meanwhile.
     loop
         wanted := array(
             with recursive chain (id) as (
@@ -59,12 +59,14 @@ begin
     end loop;
 end $$;
 
--- Adds the jobs that merged into these, taking them out of the outbox, and frees the reservations of all.
+-- Returns these jobs together with all that merged into them, which it takes out of the outbox. It also
+-- deletes the key reservations of both.
 create function _add_merged_jobs(jobs _moved_job[]) returns _moved_job[] language plpgsql as $$
 declare
     merged _moved_job[];
 begin
-    -- A job that leaves the middle of a chain passes its merged jobs on, maybe to one that leaves too.
+    -- If B merged into C and B is cancelled, the jobs that merged into B move to C. If C is leaving too, they
+    -- move further along the chain.
     with recursive leaving (targets) as materialized (
         select jsonb_object_agg(job_id, merged_into) from unnest(jobs) where merged_into is not null
     ), passed (outbox_row, target) as (
@@ -95,8 +97,9 @@ begin
     return jobs || merged;
 end $$;
 
--- At a stricter isolation level, a job that merges into one of these after the caller's snapshot
--- would wait for its result for ever. None can once the join notice is deleted.
+-- Above READ COMMITTED, the caller cannot see a job that merges into one of these after its snapshot, and
+-- that job would wait for ever. So refuse while a merge is still possible, which is while the join notice
+-- exists.
 create function _refuse_unseen_merges(job_ids bigint[]) returns void language plpgsql as $$
 declare
     target bigint := (

@@ -1,7 +1,7 @@
 -- Cancelling and retrying from SQL. `_core_decision` is generated from the core (see lookups.py), so
 -- a repair is decided like any other change, and works while no relay runs.
 
--- Repairs are rare, so NOTIFY costs little here; but it would forbid PREPARE TRANSACTION.
+-- Notifies the relays, unless the server allows PREPARE TRANSACTION, which fails after a NOTIFY.
 create function _announce_repair() returns void language plpgsql as $$
 begin
     if current_setting('max_prepared_transactions') = '0' then
@@ -22,7 +22,7 @@ begin
         select (select _now()), action, id, subject, _who(who), why, old_values
         from unnest(coalesce(job_ids, '{null}')) id;
     elsif job_ids is distinct from '{}' then
-        -- To wait for this row while holding jobs could deadlock.
+        -- Waiting for this row could deadlock, since the caller has locked jobs.
         select id into entry from _audit where bulk_name = bulk limit 1 for update skip locked;
         if not found then
             insert into _audit (at, action, subject, who, why, bulk_name, job_count)
@@ -47,8 +47,8 @@ end $$;
 create function _situation(command text, place text, has_run boolean, holds boolean, has_children boolean)
 returns text language sql stable return concat_ws(' ', command, place, has_run, holds, has_children);
 
--- Gives one of the core's commands to each job that exists, and answers for each. With a `reason`,
--- that becomes the error of a job that it settles.
+-- Applies one of the core's commands to each job that exists, and returns an answer for each. `reason`
+-- becomes the error of the jobs that this settles.
 create function _command_jobs(command text, ids bigint[], reason text default null, with_children boolean default true)
 returns table (job_id bigint, answer text, changed boolean) language plpgsql as $$
 #variable_conflict use_column
@@ -82,7 +82,7 @@ begin
             )
             select revision, incarnation, situation, array_agg(id) as ids, array_agg(sequence) as sequences
             from ordered group by turn, revision, incarnation, situation
-            -- Those that wait go first, so that a key is not passed to one of them meanwhile.
+            -- Jobs that wait for a key go before its owner, so that it is not passed to one of them meanwhile.
             order by turn, revision
         loop
             decided := _core_decision(alike.situation);

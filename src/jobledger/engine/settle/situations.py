@@ -17,7 +17,7 @@ from jobledger.options import policy_from
 
 
 class Situation(NamedTuple):
-    """What the core is given, and the guard under which its decision holds."""
+    """What the core needs to decide, and what must still be true when the decision is written."""
 
     # The table that the job is in: outbox, live_run or outcome.
     source: str
@@ -35,7 +35,7 @@ class Situation(NamedTuple):
 
 class LoadedJob(NamedTuple):
     job_id: int
-    # Of its live run.
+    # The sequence of its live run, if it is running.
     sequence: int | None
     situation: Situation
 

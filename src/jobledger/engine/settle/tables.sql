@@ -53,7 +53,7 @@ create table _audit (
     why text,
     -- The role that had logged in. The caller chooses `who`, but not this.
     role text default session_user,
-    -- For a repair of many jobs: what names it while its parts commit, and how many it has changed.
+    -- A repair of many jobs commits in parts, which find this row by its name and add to its count.
     bulk_name text,
     job_count bigint,
     old_values json

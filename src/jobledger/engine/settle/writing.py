@@ -1,4 +1,4 @@
-"""Writing the core's decisions, under a guard."""
+"""Writing the core's decisions. Each write has a guard: it misses a job that has changed since."""
 
 import json
 from collections import defaultdict
@@ -59,7 +59,7 @@ class LaneHead(NamedTuple):
 
 @dataclass
 class WriteResult:
-    """`missed` are the jobs whose guard missed: load them and decide again."""
+    """`missed` are the jobs that had changed or were locked: load them and decide again."""
 
     count: int = 0
     missed: list[int] = field(default_factory=list)
@@ -127,8 +127,10 @@ def write_changes(
     by_run: bool = False,
     wait_for_locks: bool = False,
 ) -> Operation[WriteResult]:
-    """One statement for jobs that share a situation and an input. `by_run` needs their incarnation
-    to be alive."""
+    """Write one change for each of these jobs, which share a situation and an input.
+
+    With `by_run`, nothing is written unless their incarnation is still alive.
+    """
     parameters = _parameters(before, job_ids, sequences, changes, by_run, wait_for_locks)
     if parameters[0] is None:
         return WriteResult()
@@ -156,7 +158,7 @@ def _parameters(
     by_run: bool,
     wait_for_locks: bool,
 ) -> tuple[Any, ...]:
-    """Those of `_write_decision`. The first is None if the decision changes nothing."""
+    """The parameters of `_write_decision`. The first is None if the decision changes nothing."""
     decided = before.decide(changes[0].given)
     _, results, errors, min_waits, merge_targets, follow_ups, waits = zip(*changes, strict=True)
     return (
@@ -190,7 +192,7 @@ def change_jobs(
 
 
 def change_runs(changes: Mapping[RunRef, Change]) -> Operation[WriteResult]:
-    """The same for those of these runs that are still live, and whose incarnation is."""
+    """Load, decide and write for these runs, except any that has ended or whose incarnation has."""
 
     def choose(job: LoadedJob) -> Change | None:
         now = job.situation

@@ -1,7 +1,7 @@
 -- Writing decisions. After its claim, a job changes only through `_write_decision`: it leaves one
 -- table under a guard, and enters the next.
 
--- What the core decided for a group of jobs in the same situation. Null keeps what is stored.
+-- What the core decided for jobs in the same situation. Null keeps what is stored.
 create type _decision as (
     -- The guard. With `by_run`, the incarnation must also be alive.
     source text, revision bigint, incarnation uuid, by_run boolean,
@@ -137,7 +137,7 @@ begin
             -- One that has lost its turn goes behind the others on its key.
             case when t.has_turn then m.job_id else nextval('_job_id_seq') end,
             coalesce(w.until, ended + make_interval(secs => t.delay)), case when d.stage = 'merged' then m.merged_into end,
-            -- A job whose wait a failover has lost runs again, and opens it anew.
+            -- If a failover has lost the job's wait, the job runs again and opens a new one.
             case when w.until is not null then 'timer' else coalesce(
                 nullif(d.stage, 'suspended'), _stage_for(coalesce(w.kind, _first_wait(j.kind)), t.delay > 0, t.has_turn)) end,
             coalesce(w.kind, _first_wait(j.kind)),
@@ -148,13 +148,13 @@ begin
             case when d.run_outcome = 'released' then j.expires_at end,
             case when d.stage = 'stopping' then coalesce(d.reason, m.error) end
         from unnest(jobs) m
-            -- Where it was suspended or, for one that is retried, the prerequisites that it never got past.
+            -- The wait that suspended it. For a retried job that never started, its prerequisites.
             left join lateral (
                 select kind, until from _wait
                 where (d.stage = 'suspended' or d.source = 'outcome' and m.generation = 0)
                     and job_id = m.job_id and ended_at is null and generation = m.generation
                 offset 0) w on true,
-            -- Only a large value is read to learn its size.
+            -- The stored size of a small value is close enough, and saves reading it.
             lateral (
                 select kind, priority, needs, wake, expires_at, group_name,
                     case when pg_column_size(args) < 1900 and pg_column_compression(args) is null
@@ -245,9 +245,9 @@ begin
     return missed;
 end $$;
 
--- Writes one decision for a group of jobs. The parameters from `sequences` to `merge_targets`, and
--- the last two, have an entry for each job, or are null. Returns the jobs whose guard missed, to be loaded
--- and decided again, and the lanes that gained jobs. It waits for no lock that a caller can hold, unless asked to.
+-- Writes one decision for many jobs. The parameters from `sequences` to `merge_targets`, and the last two,
+-- have an entry for each job, or are null. Without `wait_for_locks`, it skips locked jobs. Returns the jobs
+-- whose guard missed, to be loaded and decided again, and the lanes that gained jobs.
 create function _write_decision(
     decision json, job_ids bigint[], sequences bigint[] default null, results text default null,
     errors text default null, min_waits float8[] default null, merge_targets bigint[] default null,
@@ -279,7 +279,7 @@ begin
         return;
     elsif d.run_error is not null then
         results := null;
-        -- A run that knew of its timeout has added where it was.
+        -- Keep an error that starts with `run_error`: it is the timeout, with the handler's stack.
         errors := (
             select string_agg(
                 case when d.run_error <> '' and starts_with(error, d.run_error) then error else d.run_error end,

@@ -15,10 +15,10 @@ from jobledger.errors import Busy, EventConflict, JobNotFound, LedgerError, Queu
 class Receipt(NamedTuple):
     """What a handle knows of its job's submit."""
 
-    # The caller's transaction, if it was in one, and the thread that holds that.
+    # The ID of the caller's transaction, if there was one, and the thread that was using it.
     transaction: str | None = None
     thread: int = 0
-    # Seconds since the epoch. A later job with its ID is another: a failover has lost the first.
+    # Seconds since the epoch. If a job with this ID was accepted later, a failover has lost ours.
     accepted_by: float | None = None
     # For a follow-up: whether its run has yet to commit or to drop it.
     is_pending: Callable[[], bool] | None = None
@@ -32,7 +32,7 @@ NO_RECEIPT = Receipt()
 def accept_jobs(
     store: Store, requests: Sequence[Request[Any]], in_callers: bool
 ) -> Operation[tuple[list[int], Receipt]]:
-    """The jobs' IDs are negated for replays."""
+    """Store the jobs, and return their IDs. An ID is negative if its event ID was a repeat."""
     if not requests:
         return [], NO_RECEIPT
     return (yield from accept_encoded(store, *encode_requests(store, requests), in_callers))
@@ -48,7 +48,7 @@ def accept_encoded(
 
 
 def read_acceptance(store: Store, answer: str, notifies: bool) -> tuple[list[int], Receipt]:
-    """From the answer of `_accept_jobs`. Raises its refusal."""
+    """The IDs and the receipt in an answer of `_accept_jobs`. Raises if that is a refusal."""
     notifier = store.database.notifier
     ids, refusal, subject, transaction, accepted_by = from_json(answer)
     if refusal is not None:

@@ -224,9 +224,9 @@ select name as declared_name, queue as declared_queue, (options ->> 'priority'):
     (options ->> 'expires')::float8 as declared_expires
 from _task;
 
--- `options` is a JSON array with an object for each request, or the one object that they share.
--- `arguments` has their JSON, separated by a character that JSON never holds, so it is parsed once. For
--- follow-ups and children it is null, and each object has its job's `args`, and maybe its `id`.
+-- `options` is a JSON array with an object for each request, or one object that all share. `arguments` has
+-- each request's JSON, separated by a control character that JSON cannot contain. For follow-ups and children
+-- it is null, and each object has its job's `args`, and maybe its `id`.
 create function _parse_requests(options text, arguments text) returns _request[] language plpgsql as $$
 begin
     if arguments = '' then
@@ -258,8 +258,10 @@ begin
         left join lateral (select * from _declared_task where declared_name = task offset 0) t on true);
 end $$;
 
--- `mode` is 'caller' in a caller's transaction, whose ID is then returned. In the ledger's own it is
--- 'own', or 'notify' to tell the relays.
+-- Prepares for the relays to hear of new jobs. `mode` is:
+--   caller  in a caller's transaction, whose ID it returns for `_notify_after`
+--   own     in the ledger's own transaction
+--   notify  the same, and notify the relays at the commit
 create function _announce_accepted(mode text) returns text language plpgsql as $$
 declare
     transaction text;
@@ -279,8 +281,8 @@ begin
     return transaction;
 end $$;
 
--- The way in from Python. It takes and returns text, which behaves alike on every driver.
--- With no `arguments`, it stores follow-ups whose run has opened a transaction since.
+-- What Python calls to submit. It takes and returns text, which all drivers handle alike. With no
+-- `arguments`, it stores the follow-ups of a run that opened its transaction after submitting them.
 create function _accept_jobs(options text, arguments text, mode text) returns text
 language plpgsql @entry as $$
 declare

@@ -15,13 +15,13 @@ from jobledger.values import Codec, Limits
 MAX_CONTEXT_BYTES = 8192
 
 _NOT_SET = object()
-# Of every ledger in the process.
+# The carried variables of every ledger in the process.
 _variables: set[ContextVar[Any]] = set()
 
 
 class Carried(NamedTuple):
     variable: ContextVar[Any]
-    # Of an object whose one field has the variable's name.
+    # Encodes {variable's name: value}.
     codec: Codec
 
 
@@ -42,7 +42,7 @@ def _context_codec() -> Codec:
 
 
 def check_context(what: str, context: Any) -> dict[str, Any]:
-    """As plain JSON values."""
+    """Check a context, and return it as plain JSON values."""
     if not isinstance(context, Mapping):
         raise InvalidRequest(f"{what} must be a dict or None, not a {type(context).__name__}")
     encoded = _context_codec().encode(dict(context), ordered=True)
@@ -79,7 +79,7 @@ def set_variables(registry: Registry, context: str) -> None:
 
 
 def copy_without_carried() -> Context:
-    """For handlers to start from, so that none sees a value that is not its job's."""
+    """This context without the carried variables, so a handler sees only its job's values."""
     copy = Context()
     for variable, value in copy_context().items():
         if variable not in _variables:

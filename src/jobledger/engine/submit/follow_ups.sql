@@ -1,8 +1,9 @@
 -- A follow-up is a job that a handler submits without a transaction of its own. It gets its ID at the
 -- submit, and is stored with its run's result or its step's checkpoint.
 
--- A record whose answer is the IDs, joined by spaces; or null if one of its `queues` may have a bound.
--- The fence also makes the commit wait for the disk, so a restart gives none of the IDs out again.
+-- Reserves IDs for each run, as a record does (see record/records.py). Each answer is the IDs joined by
+-- spaces, or null if one of the run's `queues` may have a bound. The fence makes the commit wait for the
+-- disk, so the server cannot give these IDs out again after a restart.
 create function _reserve_job_ids(
     run_incarnation uuid, job_ids bigint[], sequences bigint[], wait_for_locks boolean, counts text,
     queues text, out missed bigint[], out locked bigint[], out answers text[]

@@ -28,7 +28,7 @@ from jobledger.tracing import current_trace
 
 R = TypeVar("R", covariant=True)
 
-# What one atomic submit may hold. A batch takes any number.
+# The limits of one atomic submit. A batch has none.
 MAX_REQUESTS = 1_000_000
 MAX_BYTES = 256 * 1024 * 1024
 MAX_PREREQUISITES = 10_000
@@ -44,6 +44,23 @@ class HasId(Protocol):
 
 
 class SubmitOptions(TypedDict, total=False):
+    """The options of `task.using(...)`. A duration is a number of seconds or a `timedelta`.
+
+    - `key`: jobs with the same key run one at a time, in order
+    - `on_busy`: if the key has a job already: "queue", "reject", "replace" or "coalesce"
+    - `event_id`: a repeat of the submit with this ID returns the first job
+    - `delay`: start no sooner than this long from now
+    - `run_at`: start no sooner than this time, which needs a time zone
+    - `wake`: a tag: the job replaces the key's unstarted jobs that have the same tag
+    - `max_delay`: the longest that new jobs with the same `wake` tag can postpone a start
+    - `priority`: higher starts first
+    - `queue`: a queue other than the task's
+    - `expires`: cancel the job if it has not started this long after it fell due
+    - `context`: small JSON that the handler reads as `run.context`
+    - `group`: a name such as a tenant's; groups take turns
+    - `depends_on`: jobs, or their IDs, that must be done before this one starts
+    """
+
     key: str | None
     on_busy: Literal["queue", "reject", "replace", "coalesce"] | OnBusy
     event_id: str | None
@@ -60,12 +77,18 @@ class SubmitOptions(TypedDict, total=False):
 
 
 class Request(Generic[R]):
-    """A job that is checked and encoded but not submitted."""
+    """A job that is ready to be submitted. Make one with `task.request(...)`; that stores nothing.
+
+    Pass it to `ledger.submit_many`, `batch.add`, `run.call`, `run.gather` or a schedule. `options`
+    (which include the task's name) and `arguments` are JSON text.
+
+        requests = [charge.request(order_id) for order_id in order_ids]
+        jobs = ledger.submit_many(requests)
+    """
 
     __slots__ = ("arguments", "options")
 
     def __init__(self, options: str, arguments: str) -> None:
-        # Both are JSON. The options include the task's name.
         self.options = options
         self.arguments = arguments
 
@@ -87,8 +110,7 @@ def options_of(request: Request[Any]) -> dict[str, Any]:
 
 
 def digest_of(request: Request[Any]) -> str:
-    """The same for the same task, options and arguments, in whatever order their keys come. The
-    context does not count."""
+    """A hash of the task, options and arguments. The order of keys and the context do not count."""
     options, arguments = from_json(f"[{request.options},{request.arguments}]")
     options.pop("context", None)
     options.pop("depends_on_ledgers", None)
@@ -97,7 +119,7 @@ def digest_of(request: Request[Any]) -> str:
 
 
 def _prerequisites(value: Any) -> dict[str, Any]:
-    """Their IDs and, for handles, the ledgers in which those IDs hold."""
+    """The options for `depends_on`: the jobs' IDs, and the ledgers that the handles came from."""
     if not isinstance(value, Iterable) or isinstance(value, str | bytes):
         raise InvalidRequest(f"depends_on must be a list of jobs or their IDs, not {value!r}")
     listed = list(islice(value, MAX_PREREQUISITES + 1))
@@ -204,7 +226,7 @@ def encode_options(options: dict[str, Any]) -> str:
 
 
 def collect(requests: Iterable[Request[R]]) -> list[Request[R]]:
-    """Stops reading as soon as they pass a limit."""
+    """The requests as a list. Raises as soon as they pass a limit, without reading the rest."""
     listed, size = [], 0
     for request in islice(requests, MAX_REQUESTS + 1):
         listed.append(request)

@@ -8,7 +8,7 @@ create table _job (
     priority integer not null,
     -- What a relay must be able to do to run it: bits of `Needs` in engine/needs.py.
     needs smallint not null default 0,
-    -- It descends from a report of a job's end, so its own end is not reported.
+    -- It was caused by a report of a job's end, so its own end is not reported. That prevents a loop.
     suppress_reports boolean not null,
     -- 'task', or a kind that a feature defines.
     kind text not null default 'task',
@@ -69,7 +69,7 @@ create table _outbox (
     on_busy text,
     batch_id bigint,
     waits_for text,
-    -- How far the feature for which it waits has come with it.
+    -- A cursor for the feature that it waits for, such as the last subscription that a message reached.
     resume_after text collate "C",
     wake text,
     expires_at timestamptz,

@@ -1,1 +1,1 @@
-"""The seam by which a job waits for something that only a feature knows of."""
+"""Suspended jobs, and the reviews that resume them. Features add their own kinds of wait."""

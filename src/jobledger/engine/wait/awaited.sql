@@ -1,7 +1,7 @@
 -- Jobs that wait for other jobs: for their prerequisites before they start, or for their children.
 
--- The first of a wait's jobs that is pending, from this ID on. The name is a range, so that only the
--- primary key gives the order: the other index would read the jobs of every wait.
+-- The first pending job of a wait, from this ID on. BETWEEN makes the planner use the primary key for the
+-- order. With = it could use the other index, and read the jobs of every wait.
 create function _first_pending(waiter bigint, name text, from_id bigint) returns bigint
 language plpgsql stable as $$
 begin
@@ -12,8 +12,8 @@ begin
         order by wait_name, awaited_id limit 1);
 end $$;
 
--- One of a wait's jobs that is pending, or null. It looks from the last such job, so that many children
--- are read once; and then from the start, since one may have been retried.
+-- Any pending job of a wait, or null. It starts at the last blocker, so that each child is read once. If it
+-- finds none, it reads from the start, since an earlier job may have been retried.
 create function _find_blocker(w _wait) returns bigint language sql stable as $$
     select coalesce(
         _first_pending(w.job_id, w.name, coalesce(w.blocker, 0)),
@@ -65,8 +65,8 @@ begin
         order by a.wait_name, a.awaited_id limit 1);
 end $$;
 
--- Asks for a review of whatever waits for these jobs. A job has at most one parent, whose ID is lower
--- than its dependants'. Those can be many, so they are found later, in pages.
+-- Leaves a notice for whatever waits for these ended jobs. Two waiters of each job are enough to read: it has
+-- at most one parent, whose ID is lower than its dependants'. One notice stands for all dependants.
 create function _request_reviews(jobs _moved_job[], end_state text, ended timestamptz) returns void
 language plpgsql @on(jobs_ended) as $$
 declare
@@ -84,13 +84,14 @@ begin
         case when a.wait_name <> '' then a.job_id end, case when a.wait_name = '' then m.job_id end
     from unnest(jobs) m, lateral (
         select job_id, wait_name from _awaited_job where awaited_id = m.job_id order by awaited_id, job_id limit 2) a
-    -- One look spares most groups a look for each job.
+    -- One probe of the whole range of IDs usually saves a probe for each job.
     where (
         select exists (select from _awaited_job where awaited_id between low and high offset 0)
         from (select min(job_id), max(job_id) from unnest(jobs)) as ids (low, high));
     has_noticed := found;
     if end_state = 'cancelled' then
-        -- Its children outlive it if it had to keep its key, or if they came at the last moment.
+        -- A cancelled job may still have pending children: if it kept its key, or had only just submitted
+        -- them.
         insert into _notice (kind, job_id, state) select 'review', job_id, end_state from unnest(jobs) m
         where generation > 0 and exists (select from _pending_child where job_id = m.job_id offset 0);
     end if;

@@ -1,4 +1,4 @@
-"""Resuming the jobs whose waits are over, and cancelling those that wait in vain."""
+"""Resuming the jobs whose waits are over, and cancelling those that can never go on."""
 
 from collections.abc import Iterator
 from functools import partial

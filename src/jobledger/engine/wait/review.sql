@@ -1,7 +1,8 @@
--- Finding out which suspended jobs can go on.
+-- A review finds out whether a suspended job can go on.
 --
--- Whatever may end a wait leaves a notice in its own transaction, and so does each suspension. A review
--- deletes the notice and then looks, in a later statement. So the later of the two notices sees both.
+-- Each suspension leaves a notice in its own transaction, and so does whatever may end a wait. A review
+-- deletes the notice, and reads the wait in a later statement. So if a suspension and a signal race, the
+-- review of whichever commits last sees both.
 
 create function _take_notices(of_kind text, max_rows integer, chosen bigint[]) returns setof _notice
 language plpgsql as $$
@@ -13,7 +14,8 @@ begin
     returning *;
 end $$;
 
--- Turns notices of ended jobs into notices for their dependants. `job_id` says how far one has come.
+-- Turns notices of ended jobs into review notices for their dependants, a page at a time. The `job_id` of a
+-- `dependants` notice is the last dependant of the previous page.
 create function _request_dependants_reviews(max_rows integer, chosen bigint[]) returns integer language plpgsql as $$
 declare
     taken _notice[] := array(select n from _take_notices('dependants', max_rows, chosen) n);
@@ -55,8 +57,8 @@ begin
     return case when next_id = first_id then path end;
 end $$;
 
--- Whether each prerequisite has ended, or is sure to see its dependant when it does. One that is locked
--- is not: its end may be half written, and have looked for dependants before this one committed.
+-- Whether each prerequisite has ended, or is sure to leave a notice for this dependant when it ends. A locked
+-- one is not sure to: it may be ending now, and have looked for dependants before this one committed.
 create function _is_sure_of_notice(dependant bigint) returns boolean language plpgsql as $$
 begin
     return not exists (
@@ -67,9 +69,10 @@ begin
             and not exists (select from _live_run where job_id = a.awaited_id for key share skip locked));
 end $$;
 
--- The next jobs to cancel for those of these that are being cancelled: their children, and then
--- themselves. Each is [job, revision, reason]. A job that is cancelled already counts only if it is
--- `outlived`, so that an operator can retry its children without it.
+-- For those of these jobs that are being cancelled, the jobs to cancel next: first their children, then
+-- themselves. Each is [job, revision, reason]. A job that is already cancelled counts only if it is in
+-- `outlived`, having just been cancelled. Otherwise a child that an operator retries would be cancelled
+-- again.
 create function _list_cancels(ids bigint[], outlived bigint[], max_rows integer)
 returns table (parent_id bigint, cancel jsonb) language plpgsql stable as $$
 begin
@@ -95,7 +98,7 @@ create function _review_waits(
     max_rows integer, chosen bigint[] default null, out handled integer, out lanes json, out cancels jsonb
 ) language plpgsql @entry as $$
 declare
-    -- One notice of each job. Only that of its own cancel has a state, and one that a lock has put off.
+    -- One notice for each job. It has a state only if the job was just cancelled, or a lock postponed it.
     taken _notice[];
     noticed bigint[];
     locked bigint[];
@@ -110,7 +113,7 @@ declare
     satisfied bigint[] := '{}';
     dependants bigint[] := '{}';
     resumed bigint[];
-    -- Of awaited jobs.
+    -- How many awaited jobs this review may still read.
     budget integer := 50 * max_rows;
     suspended record;
     w _wait;
@@ -164,7 +167,7 @@ begin
             end if;
             continue;
         end if;
-        -- Once is enough, and a blocker is set only after that.
+        -- One successful check is enough, and a blocker is set only after one.
         is_sure := case when w.name = '' and w.blocker is null then _is_sure_of_notice(w.job_id) else true end;
         -- From one snapshot, so that a prerequisite that fails or is retried is not taken for done.
         select _find_blocker(w), case when w.name = '' then _explain_bad_prerequisite(w.job_id) end into pending, lost;
@@ -215,7 +218,7 @@ begin
     end if;
 end $$;
 
--- For a relay whose review was refused: see `ItemWork` in engine/store.py. A job's ID serves as the key.
+-- For reviewing item by item: see `ItemWork` in engine/store.py. A job's ID serves as the key.
 create function _list_wait_notices(max_rows integer, skipped bigint[], skipped_keys text[])
 returns setof _due_item language plpgsql stable @entry as $$
 begin

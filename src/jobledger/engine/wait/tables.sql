@@ -1,4 +1,4 @@
--- Each wait that a job has begun. A suspended job is at the open one of its own generation.
+-- Each wait that a job has begun. A suspended job is waiting at the open one that has its generation.
 create table _wait (
     job_id bigint,
     -- Empty for the job's prerequisites.
@@ -9,7 +9,7 @@ create table _wait (
     generation bigint not null,
     opened_at timestamptz not null,
     ended_at timestamptz,
-    -- When the job goes on whatever has happened.
+    -- Its deadline, if it has one.
     until timestamptz,
     -- What it waits for, where its kind does not say: the name of a signal.
     subject text collate "C",
@@ -18,7 +18,7 @@ create table _wait (
     blocker bigint,
     -- Its error failed the job, so a retry reopens it.
     is_uncaught boolean not null default false,
-    -- At the last review, its blocker led back to it.
+    -- At the last review, the job was waiting for itself through its blocker: a deadlock.
     in_cycle boolean not null default false,
     primary key (job_id, name)
 ) with (@busy, fillfactor = 80) @on(pruned_with_job);

@@ -14,8 +14,11 @@ create function _turn_key(kind text, key text) returns text language sql immutab
     select case when _first_wait(kind) is null then key end
 $$;
 
--- How the views show each `waits_for` and each kind of notice: as `waiting_on` in `jobs`, the column
--- of `queues` that it `counts_as`, and in `outbox` its `effect` or, for a notice, its `notice`.
+-- How the views label each `waits_for` and each kind of notice. An entry may have:
+--   waiting_on  the text in `jobs`
+--   counts_as   the column of `queues` that counts it
+--   effect      the text in `outbox`, for a job
+--   notice      the text in `outbox`, for a notice
 create function _view_labels() returns jsonb language plpgsql stable @entry as $$
 begin
     return '{}'::jsonb
@@ -25,15 +28,15 @@ end $$;
 
 grant execute on function _view_labels to follow, read, repair;
 
--- The caller has locked these rows of the outbox. A job whose turn it is keeps its key.
+-- Suspends jobs whose outbox rows the caller has locked. A job that has its key keeps it.
 create function _suspend_jobs(job_ids bigint[], reason text) returns void language plpgsql as $$
 begin
     update _outbox set stage = 'suspended', waits_for = reason, revision = revision + 1
     where job_id = any(job_ids);
 end $$;
 
--- Lets those of the jobs that wait for `reason`, or with null for anything, go on, and returns them. It
--- skips locked ones. One that does not have its key joins the end of that key's line.
+-- Resumes those of the jobs that wait for `reason` (for anything, if it is null), and returns them. It skips
+-- locked jobs. A job that does not have its key goes behind the others that wait for that key.
 create function _resume_jobs(job_ids bigint[], reason text) returns bigint[] language plpgsql as $$
 declare
     resumed_at timestamptz := _now();
@@ -43,7 +46,7 @@ begin
         update _outbox e set revision = revision + 1, waits_for = _first_wait(j.kind), due_at = t.due,
             stage = _stage_for(_first_wait(j.kind), t.due > resumed_at, t.has_turn),
             position = case when t.has_turn then e.position else nextval('_job_id_seq') end,
-            -- It counts from when the job first falls due.
+            -- The expiry counts from when the job first falls due.
             expires_at = j.expires_at + (t.due - e.due_at)
         from (select unnest(job_ids) order by 1) as i (id),
             lateral (
@@ -51,7 +54,7 @@ begin
                 where job_id = i.id and waits_for || '' = coalesce(reason, waits_for) for update skip locked) locked,
             lateral (select kind, expires_at from _job where id = i.id offset 0) j,
             lateral (
-                -- A timer's time is its deadline, which no longer counts.
+                -- For a timer, `due_at` was the wait's deadline, which no longer applies.
                 select case when locked.stage = 'timer' then resumed_at else greatest(locked.due_at, resumed_at) end as due,
                     locked.key is null or exists (
                         select from _key_owner o where o.key = locked.key and o.job_id = i.id offset 0) as has_turn
