@@ -15,12 +15,9 @@ from jobledger.testing.postgres import free_port
 
 DEFAULT = ["draining", "submitting", "latency", "history"]
 OTHERS = [
-    "files",
-    "django_orm",
-    *("recovery", "keys", "groups", "messages", "operating", "agents", "variations", "interfaces"),
-    "incident",
-    *("migrating", "pathological", "production", "recording", "scheduling", "soak", "waiting"),
-    "workflows",
+    *("agents", "django_orm", "files", "groups", "incident", "interfaces", "keys", "messages"),
+    *("migrating", "operating", "pairs", "pathological", "production", "recording", "recovery"),
+    *("scheduling", "soak", "variations", "waiting", "workflows"),
 ]
 SETTINGS = {"shared_buffers": "1GB", "max_connections": 200, "max_wal_size": "4GB"}
 

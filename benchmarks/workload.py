@@ -96,6 +96,12 @@ async def emit_chunks(n: int, text: str) -> None:
 
 
 @ledger.task
+def emit_chunks_on_thread(n: int, text: str) -> None:
+    for _ in range(n):
+        current_run().emit(text)
+
+
+@ledger.task
 async def emit_times(n: int) -> None:
     for _ in range(n):
         await asyncio.sleep(random.uniform(0.01, 0.04))
