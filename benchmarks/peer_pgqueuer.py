@@ -2,6 +2,7 @@
 connection and batches of 10 for latency."""
 
 import asyncio
+import gc
 import json
 import subprocess
 import sys
@@ -29,6 +30,7 @@ async def install() -> tuple[asyncpg.Connection, Queries]:
 def submit_rate(count: int, entrypoint: str = "on_coroutine") -> float:
     async def submit() -> float:
         connection, queries = await install()
+        gc.collect()
         began = time.perf_counter()
         for chunk in bench.chunks(range(count), 1000):
             payloads = [json.dumps({"n": n, "text": TEXT}).encode() for n in chunk]

@@ -1,6 +1,7 @@
 """How fast jobs go in: in bulk beside PgQueuer, and one at a time beside a bare INSERT."""
 
 import asyncio
+import gc
 import json
 import multiprocessing
 import time
@@ -14,7 +15,8 @@ from sqlalchemy.orm import Session
 from benchmarks import bench, peer_pgqueuer
 from benchmarks.workload import SCHEMA, TEXT, ledger, on_coroutine
 
-BULK = 100_000
+# Enough that the garbage collector's rare full passes count in every round.
+BULK = 300_000
 SECONDS = 1.0
 INSERT = f"insert into {SCHEMA}.bare (task, args) values ('on_coroutine', %s) returning id"
 
@@ -117,9 +119,17 @@ def single_rate(interface, bare: bool, writers: int) -> float:
 
 
 def bulk_rate(count: int = BULK) -> float:
+    """The same loop as PgQueuer's."""
+
+    def submit() -> None:
+        for chunk in bench.chunks(range(count), 1000):
+            ledger.submit_many([on_coroutine.request(n=n, text=TEXT) for n in chunk])
+
     bench.reset()
     ledger.submit_many(bench.plain(on_coroutine, 1))
-    return bench.rate(count, lambda: bench.fill(bench.plain(on_coroutine, count)))
+    # What the migration left for the collector is no cost of a submit.
+    gc.collect()
+    return bench.rate(count, submit)
 
 
 def main() -> None:

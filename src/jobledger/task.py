@@ -105,9 +105,11 @@ class TaskRef(Generic[P, R]):
                 "a request carries no ledger; pass it to that ledger's submit_many, batch or "
                 "schedule"
             )
-        request: Request[R] = Request(self._encoded, self._encode(args, kwargs))
+        request: Request[R]
         if (signature := self._signature) is None:
+            request = Request(self._encoded, self._encode(args, kwargs))
             return mark_defaults(request, kwargs) if "{" in request.arguments[1:] else request
+        request = Request(self._encoded, signature.encode(args, kwargs))
         if signature.arguments.has_defaults:
             return mark_defaults(request, signature.as_given(args, kwargs, request.arguments))
         return request

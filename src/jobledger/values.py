@@ -45,7 +45,8 @@ class Limits(NamedTuple):
                 "store the data elsewhere and pass a reference, or raise max_value_bytes"
             )
         text = encoded.decode()
-        if "\\u0000" in text and "\\u0000" in text.replace("\\\\", ""):
+        # One character is found several times as fast as six.
+        if "\\" in text and "\\u0000" in text and "\\u0000" in text.replace("\\\\", ""):
             raise InvalidRequest(f"{what} holds a NUL character; use bytes for binary data")
         if len(text) > 2 * self.depth and text.count("[") + text.count("{") > self.depth:
             self._check_depth(what, text)

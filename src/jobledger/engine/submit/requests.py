@@ -229,8 +229,8 @@ def collect(requests: Iterable[Request[R]]) -> list[Request[R]]:
     """The requests as a list. Raises as soon as they pass a limit, without reading the rest."""
     listed, size = [], 0
     for request in islice(requests, MAX_REQUESTS + 1):
-        listed.append(request)
-        if (size := size + len(check_request(request).arguments)) > MAX_BYTES:
+        listed.append(request if type(request) is Request else check_request(request))
+        if (size := size + len(request.arguments)) > MAX_BYTES:
             raise _too_large()
     if len(listed) > MAX_REQUESTS:
         raise InvalidRequest(f"one submit takes {MAX_REQUESTS:,} requests; use ledger.batch()")
