@@ -42,13 +42,13 @@ def relative(path):
 def test_these_checks_see_every_table_and_routine():
     installed = {each.name for each in RELEASE.tables + RELEASE.routines if each.name}
     generated = {"_core_decision", "_core_lifecycle"}
-    declared = declared_in("db", "engine", "features", "admin") | generated
+    declared = declared_in("db", "engine", "relay", "features", "admin") | generated
     assert set(map(RELEASE.versioned, declared)) == installed
 
 
 @pytest.mark.parametrize("path", files("db", "engine"), ids=relative)
 def test_the_engine_names_nothing_of_a_feature_or_of_admin(path):
-    assert names_used(code(path)) & declared_in("features", "admin") == set()
+    assert names_used(code(path)) & declared_in("relay", "features", "admin") == set()
 
 
 @pytest.mark.parametrize("path", files("."), ids=relative)
