@@ -175,6 +175,9 @@ def single_calls() -> None:
         for name, ways in (other_calls(request) | submits(request)).items():
             numbers = count(1)
             print_row(name, [one and calls_per_second(one, numbers) for one in ways])
+            if name in ("cancel", "retry"):
+                # The next row needs all of the jobs in the same state.
+                getattr(ledger.admin, name)(range(1, JOBS + 1))
 
 
 def calls_on_many_jobs() -> None:

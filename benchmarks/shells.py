@@ -21,7 +21,7 @@ def command(*args: object, **options) -> subprocess.Popen:
 
 def run_command(*args: object) -> None:
     if status := command(*args).wait():
-        raise RuntimeError(f"{args} exited with {status}")
+        raise RuntimeError(f"jobledger {args[0]} exited with {status}")
 
 
 @contextmanager
