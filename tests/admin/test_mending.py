@@ -115,7 +115,7 @@ def test_new_arguments_need_the_access_to_submit_and_old_ones_stay_hidden(connec
 
 
 def test_a_bulk_repair_is_one_entry_and_spares_what_came_after_its_preview(ledger, monkeypatch):
-    monkeypatch.setattr("jobledger.admin.repairs.REPAIR_CHUNK", 2)
+    monkeypatch.setattr("jobledger.admin.job_repairs.REPAIR_CHUNK", 2)
     admin, progress = ledger.admin, []
     admin.pause("earlier", who="bob")
     jobs = ledger.submit_many([ledger.ref("t").request()] * 5)
@@ -138,7 +138,7 @@ def test_a_bulk_retry_spares_a_job_that_was_cancelled_meanwhile(ledger, drain, m
     async def charge():
         raise OSError
 
-    monkeypatch.setattr("jobledger.admin.repairs.REPAIR_CHUNK", 2)
+    monkeypatch.setattr("jobledger.admin.job_repairs.REPAIR_CHUNK", 2)
     *_, refunded = ledger.submit_many([charge.request()] * 4)
     drain()
     answers = ledger.admin.retry(task="charge", on_progress=lambda *_: refunded.cancel())

@@ -165,6 +165,12 @@ def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch
     assert 0 < page.text.index("<progress") < page.text.index("3 jobs cancelled.")
 
 
+def test_work_that_fails_after_its_page_was_closed_is_logged(caplog):
+    work = Work(lambda work: work.abandoned.wait(20) / 0)
+    work.abandoned.set()
+    assert work.ends_within(20) and "ZeroDivisionError" in caplog.text
+
+
 def test_a_job_is_submitted_by_hand_once(http, ledger, echo):
     echo.submit()
     page = http.get("/submit")

@@ -1,4 +1,4 @@
-"""Who may do what: the server's tokens, the role's own access, and acting for someone else."""
+"""The server's tokens, the database role's access, and acting for another person."""
 
 import hashlib
 import re
@@ -16,13 +16,15 @@ from jobledger.errors import InvalidRequest
 from jobledger.registry import check_task_name
 
 TOKEN_ACCESSES = ("metrics", "read", "repair", "submit", "agent", "signal")
-# Those that can be held to some tasks.
+# The accesses that can be limited to some tasks.
 TASK_ACCESSES = ("submit", "agent", "signal")
-# So that people and secret scanners know a token when they see one.
+# The prefix lets people and secret scanners recognise a token.
 TOKEN_PATTERN = re.compile(r"jl_[0-9a-f]{64}")
 
 
 class TokenRow(NamedTuple):
+    """A token, without its secret. `tasks` is None if it reaches every task."""
+
     name: str
     access: list[str]
     tasks: list[str] | None
@@ -45,7 +47,13 @@ class Access(Queries):
         why: str | None = None,
         who: str | None = None,
     ) -> str:
-        """Make a token for the server, and return its secret, which nothing can show again."""
+        """Make a token for the server and return its secret, which cannot be shown again.
+
+        `access` is one or more of "metrics", "read", "repair", "submit", "agent" and "signal".
+        `tasks` limits the last three to those tasks. Raises InvalidRequest if the name is taken.
+
+            secret = admin.create_token("shop", "submit", tasks=["charge"])
+        """
         words = {check_word("access", word, *TOKEN_ACCESSES) for word in _several(access)}
         if not words:
             raise InvalidRequest(f"a token needs some access: {', '.join(TOKEN_ACCESSES)}")
@@ -64,7 +72,7 @@ class Access(Queries):
         return secret
 
     def tokens(self) -> list[TokenRow]:
-        """Each token, by name, without its secret."""
+        """List the tokens by name, without their secrets."""
         return self._read(TokenRow, "select * from {schema}.tokens order by name")
 
     def revoke_token(self, name: str, *, why: str | None = None, who: str | None = None) -> str:
@@ -73,15 +81,21 @@ class Access(Queries):
         return "revoked" if self._execute(query)[0][0] else "not_found"
 
     def access(self) -> set[str]:
-        """What `grant_access` has given this ledger's role. The owner has all, and "owner"."""
+        """Return the accesses of the ledger's database role. The owner has all, and "owner"."""
         return set(self._execute(call("_list_access"))[0][0])
 
     def acting_as(
         self, who: str | None, *, payloads: bool = True, access: Iterable[str] | None = None
     ) -> AbstractContextManager[None]:
-        """For a `with` block, `who` is the default name in the audit. Without `payloads`, queries
-        hide what they hide from the access `read`. What takes two accesses at once, such as new
-        arguments for a job, must find both in `access`."""
+        """Act for someone else inside a `with` block: `who` is the default name in the audit.
+
+        With `payloads=False`, queries hide arguments, results and contexts, as they do from the
+        access `read`. If `access` is given, it must list both "submit" and "repair" for a call that
+        needs both.
+
+            with admin.acting_as("ann"):
+                admin.cancel([42])
+        """
         words = None if access is None else list(_several(access))
         return acting_as(check_optional_text("who", who), payloads, access=words)
 

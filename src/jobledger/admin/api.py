@@ -12,6 +12,7 @@ from jobledger.admin.access import Access
 from jobledger.admin.batches import Batches
 from jobledger.admin.doctor import Doctor
 from jobledger.admin.groups import Groups
+from jobledger.admin.job_repairs import JobRepairs
 from jobledger.admin.orphans import RecoveryOptions
 from jobledger.admin.recovery import Recovery
 from jobledger.admin.repairs import Repairs
@@ -29,9 +30,26 @@ from jobledger.features.batches.importing import Imported
 
 
 class Admin(
-    Access, Workflows, Batches, Repairs, Groups, Statistics, Retention, ScheduleQueries, Doctor
+    Access,
+    Workflows,
+    Batches,
+    JobRepairs,
+    Repairs,
+    Groups,
+    Statistics,
+    Retention,
+    ScheduleQueries,
+    Doctor,
 ):
-    """Everything that the command line and the dashboard do. Provisional. Each method blocks."""
+    """`ledger.admin`: every query and repair of the command line and the dashboard.
+
+    Each method blocks, and returns times in UTC. A wrong argument raises InvalidRequest before
+    anything changes. A repair takes `why` and `who` for the audit. Provisional: a release may
+    change these names.
+
+        for cause in ledger.admin.errors():
+            print(cause.task, cause.summary, cause.failed)
+    """
 
     def recovery(
         self,
@@ -45,7 +63,14 @@ class Admin(
         why: str | None = None,
         who: str | None = None,
     ) -> Recovery:
-        """A recovery of the runs that dead incarnations left, to `plan()` or to `apply()`."""
+        """Prepare to recover the runs of dead relays and agents. Call `plan()` or `apply()` on it.
+
+        The jobs run again, or with `fail` they fail. `held` includes the jobs that
+        `on_crash="hold"` keeps for an operator. `incarnations` and `tasks` narrow the runs, and
+        `since` and `until` narrow them by their start.
+
+            admin.recovery(tasks=["newsletter"], fail=True, why="too late").apply()
+        """
         if isinstance(tasks, str):
             raise InvalidRequest(f"tasks must be a list of names, as in [{tasks!r}]")
         options = RecoveryOptions(
@@ -67,13 +92,16 @@ class Admin(
         batch: str,
         on_progress: Callable[[int, int | None], None] = lambda done, total: None,
     ) -> Imported:
-        """`Batch.add_file`, for a task of any name."""
+        """Add a job to `batch` for each row of a binary file, as `Batch.add_file` does.
+
+        The task need not be declared. Returns how many rows were read and how many jobs were added.
+        """
         return Batch(self._store, batch).add_file(
             task, source, new_task=True, on_progress=on_progress
         )
 
     def check_exists(self) -> None:
-        """Raise SchemaError for an embedded ledger that is not there. Other calls would make it."""
+        """Raise SchemaError if an embedded ledger does not exist. Other calls would create it."""
         source = self._database.source or os.environ.get("JOBLEDGER_URL")
         schema = self._database.schema
         if not (isinstance(source, str) and (folder := source.removeprefix("embedded:")) != source):
@@ -87,11 +115,14 @@ class Admin(
             raise SchemaError(f"the database in {folder} has no schema {schema!r}; {fix}")
 
     def check_schema(self) -> None:
-        """Connect, if this ledger has not yet. Raises SchemaError if it cannot use the schema."""
+        """Connect, and raise SchemaError if this release cannot use the schema."""
         self._database.check()
 
     def psql_command(self) -> list[str]:
-        """The command that opens psql on an embedded database, while this process lives."""
+        """Return the command that opens psql on an embedded database while this process lives.
+
+        Raises InvalidRequest for any other database.
+        """
         if not (directory := self._database.address.embedded):
             raise InvalidRequest("the database is not embedded; run psql with its URL")
         psql = shutil.which("psql") or str(PostgresServer(directory).binaries / "psql")

@@ -10,8 +10,8 @@ return case
     when stage = 'timer' then case when has_run then 'backoff' else 'scheduled' end
     else 'waiting' end;
 
--- A function, so that its one pass over the outbox is never compiled first. It is planned at each
--- call, so that the pass is parallel once the outbox is large.
+-- It is a function so that JIT is off for its scan of the outbox. It is planned at each call, so
+-- that the scan is parallel once the outbox is large.
 create function _count_backlog() returns table (queue text, counts_as text, jobs bigint, since timestamptz)
 language plpgsql stable @entry set enable_seqscan = on set enable_sort = off as $$
 declare

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import NamedTuple, Unpack
 
-from jobledger.admin.filters import JobFilters, Wanted, check_filters
-from jobledger.admin.rows import JobSummary
+from jobledger.admin.filters import CheckedFilters, JobFilters, check_filters
+from jobledger.admin.job_rows import JobSummary
 from jobledger.admin.search import Search
 from jobledger.checks import MAX_ID, check_count, check_id, check_name
 from jobledger.db.operation import Query, call
@@ -26,8 +26,10 @@ order by c.failed + c.retrying desc, fingerprint limit %s"""
 
 
 class BatchCause(NamedTuple):
-    """A row of the view `errors`, with the counts of one batch. If `is_partial`, there were too
-    many failures to look at, and these are the counts among the first."""
+    """One cause of failures in a batch, with its counts there.
+
+    If `is_partial`, only the first 100,000 failures were counted.
+    """
 
     fingerprint: str
     task: str
@@ -39,12 +41,15 @@ class BatchCause(NamedTuple):
 
 
 class BatchProgress(NamedTuple):
-    """`outcome` is "pending" until its members and its final job have settled. It is then "done" if
-    they all are, and otherwise "failed" or "cancelled"."""
+    """How far a batch has come.
+
+    `outcome` is "pending" until its members and its final job have settled. It is then "done" if
+    all of them are done, and otherwise "failed" or "cancelled".
+    """
 
     batch: BatchSnapshot
     outcome: str
-    # Members settled a second, lately.
+    # How many members have settled each second, of late.
     rate: float | None
     time_left: timedelta | None
     final_job: JobSummary | None
@@ -52,7 +57,10 @@ class BatchProgress(NamedTuple):
 
 class Batches(Search):
     def batch_progress(self, batch: str | int) -> BatchProgress:
-        """That of the batch with this name, or this ID. Raises JobNotFound."""
+        """Return the counts, rate and outcome of the batch with this name or ID.
+
+        Raises JobNotFound if there is none.
+        """
         is_name = isinstance(batch, str)
         where = f"from {{schema}}.batches where {'name' if is_name else 'id'} = %s"
         wanted = check_name("a batch name", batch) if is_name else check_id("a batch ID", batch)
@@ -69,7 +77,7 @@ class Batches(Search):
         return BatchProgress(seen, _find_outcome(seen, final), rate, left, final)
 
     def batch_causes(self, batch_id: int, limit: int = 20) -> list[BatchCause]:
-        """Why its members are failing or have failed, the most frequent cause first."""
+        """List why a batch's members are failing or have failed, the most frequent cause first."""
         params = check_id("a batch ID", batch_id), MAX_CHECKED, check_count("limit", limit)
         return self._read(BatchCause, _CAUSES, *params)
 
@@ -81,21 +89,27 @@ class Batches(Search):
         on_progress: OnProgress | None = None,
         **filters: Unpack[JobFilters],
     ) -> int:
-        """Write the jobs that match, oldest first, as `Batch.export` does. Returns how many."""
+        """Write the jobs that match to a path or a binary file, oldest first. Returns how many.
+
+        `format` is "jsonl", "csv" or "tsv"; by default the file's name decides. Raises AccessDenied
+        for a role that may not read arguments.
+
+            admin.export("failed.csv", task="charge", state="failed")
+        """
         wanted = check_filters(filters)
         if not self._execute(call("_shows_payloads"))[0][0]:
             raise AccessDenied("an export has arguments and results, so it takes the access repair")
         batches = wanted.given.get("batch_id", ())
         if len(batches) == len(wanted.given) == 1 and wanted.below == MAX_ID:
-            # This way also tells if members have been pruned.
+            # Reading by the batch also detects members that have been pruned.
             name = self.batch_progress(batches[0]).batch.name
             pages = exporting.read_members(self._database, name, None)
         else:
             pages = exporting.read_jobs(self._database, self._oldest_first(wanted))
         return exporting.export(pages, to, format, on_progress)
 
-    def _oldest_first(self, wanted: Wanted) -> Iterator[list[int]]:
-        """A search finds the newest first, so its IDs wait in a temporary file."""
+    def _oldest_first(self, wanted: CheckedFilters) -> Iterator[list[int]]:
+        """A search finds the newest first, so reverse its pages through a temporary file."""
         with tempfile.TemporaryFile() as spool:
             starts = []
             for part in self._search(wanted, MAX_ID):
@@ -107,9 +121,9 @@ class Batches(Search):
 
 
 def _find_outcome(batch: BatchSnapshot, final: JobSummary | None) -> str:
-    # A final job that was accepted and is gone was pruned, and so was done.
-    owed = "pending" if batch.final_task and not batch.final_job_id else "done"
-    final_state = final.state if final else owed
+    # If the final job has an ID but no row, it was pruned. Count that as done.
+    without_row = "pending" if batch.final_task and not batch.final_job_id else "done"
+    final_state = final.state if final else without_row
     if batch.state == "open" or batch.pending or final_state == "pending":
         return "pending"
     if batch.state != "cancelled" and (batch.failed or final_state == "failed"):

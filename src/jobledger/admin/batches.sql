@@ -4,7 +4,7 @@ create function _count_batch_errors(of_batch bigint, max_checked integer)
 returns table (fingerprint text, retrying bigint, failed bigint, sample_job_id bigint, is_partial boolean)
 language plpgsql stable @entry as $$
 declare
-    -- Asked for in a form that only the index of members can answer.
+    -- Written as a range, so that the planner must use the index of batch members.
     first_id bigint := (
         select id from _job where (batch_id, id) > (of_batch, 0) and batch_id <= of_batch
         order by batch_id, id limit 1);

@@ -1,4 +1,4 @@
--- Where a search looks. Each function gives the highest IDs below `below` that may match.
+-- The candidates of a search: the highest job IDs below `below` that may match. search.sql checks them.
 
 -- A null field matches all, and an array matches any of its members. Each member of `args`, `context`
 -- and `has` is a JSON path that must match.
@@ -10,7 +10,7 @@ create type _job_filter as (
     stages text[], settled_states text[], needs_run boolean
 );
 
--- A job's event and its submit are both before it is due, so `since` narrows this too.
+-- A job is accepted, and fails, before it is next due. So `since` can be tested on `due_at` here.
 create function _pending_jobs(f _job_filter, labels jsonb) returns table (job_id bigint)
 language sql stable parallel safe
 begin atomic
@@ -46,7 +46,7 @@ create function _pending_candidates(f _job_filter, lowest bigint, below bigint, 
 language plpgsql stable set plan_cache_mode = force_custom_plan as $$
 declare
     labels jsonb := _view_labels();
-    -- Matches are usually among the newest. If they are not, a pass over all is quicker than the index.
+    -- Try the newest rows by the index first. For the older ones, a scan is quicker than the index.
     nearest bigint;
     ids bigint[] := '{}';
 begin
@@ -129,8 +129,8 @@ begin
     end if;
 end $$;
 
--- From the index that suits the filters best. Every match from `lowest` up is in `ids`, highest first.
--- A lookup is written as a range, so that only its own index gives the order.
+-- Uses the index that suits the filters best. Every match from `lowest` up is in `ids`, highest first.
+-- Each lookup is written as a range, so that the planner cannot take its order from the primary key.
 create function _find_candidates(
     f _job_filter, below bigint, max_rows integer, out ids bigint[], out lowest bigint
 ) language plpgsql stable as $$

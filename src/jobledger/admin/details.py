@@ -1,6 +1,6 @@
-"""One job, and the records that it has left."""
+"""One job, with its runs, steps and other records."""
 
-from jobledger.admin import rows
+from jobledger.admin import job_rows, rows
 from jobledger.admin.search import Search
 from jobledger.checks import check_count, check_id
 from jobledger.db.operation import Query
@@ -31,19 +31,22 @@ _COUNTS = "select " + ", ".join(
 
 
 class Details(Search):
-    def job(self, id: int) -> rows.JobDetail:
-        """One job, with its latest rows in each view that mentions it. Raises JobNotFound."""
+    def job(self, id: int) -> job_rows.JobDetail:
+        """Return one job with its latest runs, steps, repairs, faults and children.
+
+        Raises JobNotFound if it was never committed, or was pruned.
+        """
         select = "select * from {schema}.jobs where id = %s"
-        if not (jobs := self._read(rows.JobRow, select, check_id("a job ID", id))):
+        if not (jobs := self._read(job_rows.JobRow, select, check_id("a job ID", id))):
             raise JobNotFound(f"there is no job {id}: it was never committed, or it was pruned")
         (counts,) = self._execute(Query(_COUNTS, (id,) * len(_COUNTED)))
-        return rows.JobDetail(
+        return job_rows.JobDetail(
             job=jobs[0],
             runs=self.runs(id, limit=DETAIL_ROWS)[::-1],
-            sessions=self._read(rows.SessionRow, *_rows_in("sessions", "job_id", id)),
-            effects=self._read(rows.EffectRow, *_rows_in("outbox", "due_at", id)),
+            sessions=self._read(job_rows.SessionRow, *_rows_in("sessions", "job_id", id)),
+            effects=self._read(job_rows.EffectRow, *_rows_in("outbox", "due_at", id)),
             steps=self.steps(id, limit=DETAIL_ROWS)[::-1],
-            progress=self._read(rows.ProgressRow, *_rows_in("progress", "job_id", id)),
+            progress=self._read(job_rows.ProgressRow, *_rows_in("progress", "job_id", id)),
             diagnostics=self.diagnostics(id, limit=DETAIL_ROWS)[::-1],
             audit=self.audit(limit=DETAIL_ROWS, job_id=id)[::-1],
             faults=self._read(rows.FaultRow, *_rows_in("faults", "since", id)),
@@ -51,19 +54,23 @@ class Details(Search):
             counts=dict(zip(_COUNTED, counts, strict=True)),
         )
 
-    def runs(self, job_id: int, skip: int = 0, limit: int = 50) -> list[rows.RunRow]:
-        """A job's runs, newest first."""
-        return self._read(rows.RunRow, _RUNS, *check_page(job_id, skip, limit))
+    def runs(self, job_id: int, skip: int = 0, limit: int = 50) -> list[job_rows.RunRow]:
+        """List a job's runs, newest first."""
+        return self._read(job_rows.RunRow, _RUNS, *check_page(job_id, skip, limit))
 
-    def steps(self, job_id: int, skip: int = 0, limit: int = 50) -> list[rows.StepRow]:
-        """A job's recorded steps, newest first."""
+    def steps(self, job_id: int, skip: int = 0, limit: int = 50) -> list[job_rows.StepRow]:
+        """List a job's recorded steps, newest first."""
         order = "recorded_at desc, name desc"
-        return self._read(rows.StepRow, *_rows_in("steps", order, job_id, skip, limit))
+        return self._read(job_rows.StepRow, *_rows_in("steps", order, job_id, skip, limit))
 
-    def diagnostics(self, job_id: int, skip: int = 0, limit: int = 50) -> list[rows.DiagnosticRow]:
-        """The events of a job's outside agents that did not count, newest first."""
+    def diagnostics(
+        self, job_id: int, skip: int = 0, limit: int = 50
+    ) -> list[job_rows.DiagnosticRow]:
+        """List the ignored and rejected events from a job's outside agents, newest first."""
         order = "at desc, generation desc, seq desc"
-        return self._read(rows.DiagnosticRow, *_rows_in("diagnostics", order, job_id, skip, limit))
+        return self._read(
+            job_rows.DiagnosticRow, *_rows_in("diagnostics", order, job_id, skip, limit)
+        )
 
 
 def check_page(job_id: int, skip: int, limit: int) -> tuple[int, int, int]:

@@ -48,7 +48,7 @@ _BLOAT = """
 select relname, n_dead_tup, n_live_tup from pg_stat_user_tables
 where schemaname = %s and n_dead_tup > greatest(%s, n_live_tup) order by n_dead_tup desc"""
 
-# What keeps vacuum from removing rows. Query texts stay out: they may hold arguments.
+# What keeps vacuum from removing rows. Query texts stay out: they may contain arguments.
 _OLDEST_HOLDER = """
 select holder, fix, behind from (
     select format('backend %%s (%%s), in a transaction since %%s', pid, application_name,
@@ -70,6 +70,8 @@ select holder, fix, behind from (
 
 
 class Finding(NamedTuple):
+    """The result of one of `doctor`'s checks. `fix` says what to do, if there is a known remedy."""
+
     check: str
     level: Literal["ok", "warning", "problem"]
     detail: str
@@ -78,7 +80,10 @@ class Finding(NamedTuple):
 
 class Doctor(Queries):
     def doctor(self) -> list[Finding]:
-        """Check the schema, its access rights, the relays, the faults, bloat and settings."""
+        """Check the schema, access rights, relays, faults, bloat and settings.
+
+        Returns findings whose `level` is "ok", "warning" or "problem". It changes nothing.
+        """
         with closing(self._database.connection()) as connection:
             if blocked := connection.run(rows_of(Query(_BLOCKED, (self._database.schema,)))):
                 return [Finding("database", "problem", detail, fix) for detail, fix in blocked]

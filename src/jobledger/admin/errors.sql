@@ -15,11 +15,11 @@ begin
     if strpos(message, '@') > 0 then
         message := regexp_replace(message, '[\w.+-]+@[\w.-]+', '#', 'g');
     end if;
-    -- Python quotes values, but these errors quote names from the code.
+    -- Mask quoted values, except in the errors that quote a name from the code.
     if strpos(message, '''') > 0 and class !~ '(Attribute|Import|Key|ModuleNotFound|Name|Type)Error' then
         message := regexp_replace(message, '\Y''([^'']|''\w)*''\Y|\Y''''', '''#''', 'g');
     end if;
-    -- Postgres quotes names so too, but a value only after a colon.
+    -- Postgres puts both names and values in double quotes. Only a value follows a colon.
     if strpos(message, ': "') > 0 then
         message := regexp_replace(message, ': "[^"]*"', ': "#"', 'g');
     end if;
@@ -33,7 +33,7 @@ end $$;
 create function _add_errors(failures _failure[]) returns void language plpgsql as $$
 begin
     with alike as (
-        -- Many errors differ only in their digits, and so need one summary between them.
+        -- Many errors differ only in their digits, so summarise each such set once.
         select task collate "C", coalesce(nullif(queue, ''), 'default') collate "C" as queue, state,
             array_agg(job_id) as ids, array_agg(generation) as generations, array_agg(failed_at) as times,
             _summarise_error(min(line)) as summary
@@ -142,7 +142,7 @@ from _open_cause;
 comment on view errors is 'Failing and failed jobs, by cause. Retrying, cancelling or pruning a job takes it out.';
 comment on column errors.fingerprint is 'Names the cause. Its jobs have it in the view jobs.';
 comment on column errors.summary is 'The first line of the error, with # for IDs, numbers and quoted values.';
-comment on column errors.retrying is 'Pending jobs whose latest run failed so.';
+comment on column errors.retrying is 'Pending jobs whose latest run failed for this cause.';
 comment on column errors.failed is 'Jobs that have settled as failed.';
 comment on column errors.first_at is 'The first failure since the cause last had no jobs.';
 

@@ -83,8 +83,8 @@ comment on view faults is 'What waits for an operator.';
 comment on column faults.kind is 'Such as held_job or unserved_task. The manual lists them under Operating.';
 comment on column faults.job_id is 'The job, or one of the jobs, concerned.';
 comment on column faults.remedy is 'SQL to paste, once you have read detail.';
-comment on column faults.action is 'The repair function that mends it, if one does; pass it subject.';
-comment on column faults.revision is 'That of the job. A repair that is given it does nothing once the job has changed.';
+comment on column faults.action is 'The repair function for it, if there is one. Its argument is subject.';
+comment on column faults.revision is 'The job''s revision. A repair that is given it does nothing once the job has changed.';
 
 grant execute on function _find_faults, _read_health to read, repair;
 grant select on faults to read, repair;

@@ -1,4 +1,4 @@
-"""The filters of a search, checked and put as `_job_filter` takes them."""
+"""Checks the filters of a search, and converts them to the SQL type `_job_filter`."""
 
 import json
 import math
@@ -20,7 +20,7 @@ SETTLED = ("done", "failed", "cancelled")
 # The columns of the view `queues` for pending jobs.
 STAGES = ("ready", "running", "scheduled", "backoff", "waiting", "held")
 STATES = ("pending", *SETTLED, *STAGES, "retrying")
-# How `waiting_on` starts, and the stage of the jobs that show it, if they have only one.
+# Each start of `waiting_on`, and the stage of the jobs that show it. "" stands for several.
 PHRASES = {
     "ready": "ready",
     "running": "running",
@@ -36,7 +36,7 @@ PHRASES = {
     "unrouted": "held",
     **dict.fromkeys(("stopping", "behind", "paused", "limit", "unserved"), ""),
 }
-# A timer that has fallen due is ready, though no relay may have noticed yet.
+# A job whose timer is due shows as ready, but keeps its stage until a relay moves it.
 _ALSO = {"ready": ("scheduled", "backoff", "waiting")}
 _TIMES = ("since", "until", "accepted_since", "accepted_until")
 _VALUES = ("args", "context", "has")
@@ -47,7 +47,16 @@ OTHER_TOPICS = f"{TOPIC}(other)"
 
 
 class JobFilters(TypedDict, total=False):
-    """A job must match every filter, and any one of a list. None matches all."""
+    """The filters of a search or a repair. A job must match all that are given.
+
+    A list matches any of its values, and None matches every job. `state` is "pending", "done",
+    "failed", "cancelled", "retrying", or a column of `queues` such as "running". `since` and
+    `until` are about when a job settled or, while it is pending, when it last failed or else was
+    accepted. `args`, `context` and `has` (either of them) take values by name, at any depth.
+    `last_id` leaves out jobs with a higher ID.
+
+        admin.jobs(task="charge", state=["failed", "retrying"], args={"customer": 7})
+    """
 
     id: Ids
     state: Texts
@@ -71,8 +80,8 @@ class JobFilters(TypedDict, total=False):
     last_id: int | None
 
 
-class Wanted(NamedTuple):
-    """Filters that have been checked."""
+class CheckedFilters(NamedTuple):
+    """The filters that were given, with each name or ID as a list."""
 
     given: dict[str, Any]
     # Only jobs with a lower ID match.
@@ -84,7 +93,7 @@ class Wanted(NamedTuple):
 
     @property
     def is_indexed(self) -> bool:
-        """Whether its candidates all but surely match, so that a page never takes long."""
+        """Whether an index finds the matches, so that a page never takes long."""
         phrases = self.given.get("waiting_on", ())
         may_be_settled = not phrases and set(self.given.get("state", SETTLED)) & set(SETTLED)
         if self.reads_values or "accepted_until" in self.given:
@@ -93,11 +102,11 @@ class Wanted(NamedTuple):
 
     @property
     def is_counted(self) -> bool:
-        """Whether the ledger's sums say how many match."""
+        """Whether the stored sums give the number of matches, with no search."""
         if self.below < MAX_ID or self.given.keys() - _COUNTED:
             return False
         if any(task.startswith(TOPIC) for task in self.given.get("task", ())):
-            return False  # It may be summed with others, as OTHER_TOPICS.
+            return False  # The topic may be summed under OTHER_TOPICS.
         states = set(self.given.get("state", ()))
         by_error = "fingerprint" in self.given or ("retrying" in states and "pending" not in states)
         return not by_error or not ("batch_id" in self.given or states & set(STAGES))
@@ -126,7 +135,7 @@ class Wanted(NamedTuple):
         )[:1000]
 
 
-def check_filters(filters: Mapping[str, Any]) -> Wanted:
+def check_filters(filters: Mapping[str, Any]) -> CheckedFilters:
     """A misspelt filter is refused, since it would match every job."""
     given: dict[str, Any] = {}
     for name, value in filters.items():
@@ -146,12 +155,12 @@ def check_filters(filters: Mapping[str, Any]) -> Wanted:
     if "since" in given and "until" in given and given["since"] > given["until"]:
         raise InvalidRequest("since is later than until; swap them")
     last_id = filters.get("last_id")
-    return Wanted(
+    return CheckedFilters(
         given, MAX_ID if last_id is None else check_count("last_id", last_id, 0, MAX_ID - 1) + 1
     )
 
 
-def refuse_unknown(what: str, name: str, known: Collection[str]) -> InvalidRequest:
+def unknown_name_error(what: str, name: str, known: Collection[str]) -> InvalidRequest:
     folded = {each.casefold(): each for each in sorted(known)}
     if nearest := get_close_matches(name.casefold(), folded, 1):
         hint = f"did you mean {folded[nearest[0]]!r}?"
@@ -171,7 +180,7 @@ def _check_one(name: str, value: Any) -> Any:
     word = text.strip().lower()
     if name == "state":
         if (state := word.replace("canceled", "cancelled")) not in STATES:
-            raise refuse_unknown("state", text, STATES)
+            raise unknown_name_error("state", text, STATES)
         return state
     if name == "waiting_on":
         for phrase in PHRASES:
@@ -179,7 +188,7 @@ def _check_one(name: str, value: Any) -> Any:
             if spelt and phrase.startswith(spelt):
                 # What follows may be a name, whose case matters.
                 return spelt + text.strip()[len(spelt) :]
-        raise refuse_unknown("reason to wait", text, PHRASES)
+        raise unknown_name_error("reason to wait", text, PHRASES)
     return word if name == "fingerprint" else text
 
 
@@ -206,7 +215,7 @@ def _check_values(what: str, values: Any) -> dict[str, Any]:
 
 
 def _json_path(name: str, value: Any) -> str:
-    """A JSON path for the name at any depth. 7 and "7" are alike, as they are to an operator."""
+    """A JSON path that finds the name at any depth. It matches both 7 and "7"."""
     literals = {_literal(value), _literal(value if isinstance(value, str) else _literal(value))}
     with suppress(ValueError):
         parsed = json.loads(value) if isinstance(value, str) else value

@@ -10,6 +10,11 @@ from jobledger.options import GroupLimits, check_group_limits
 
 
 class GroupRow(NamedTuple):
+    """A group's backlog and limits in one task: a row of the view `groups`.
+
+    `task` is None for a setting that applies to every task.
+    """
+
     name: str
     task: str | None
     paused: bool
@@ -32,7 +37,7 @@ class Groups(Queries):
     def groups(
         self, limit: int = 50, *, group: str | None = None, task: str | None = None
     ) -> list[GroupRow]:
-        """Each group's backlog and limits in each task, the most pending jobs first."""
+        """List each group's backlog and limits in each task, the most pending jobs first."""
         select = """
             select * from {schema}.groups
             where coalesce(name = %s, true) and coalesce(coalesce(task, '') = %s, true)
@@ -43,13 +48,16 @@ class Groups(Queries):
     def pause_group(
         self, group: str, *, task: str | None = None, why: str | None = None, who: str | None = None
     ) -> str:
-        """Start no more of its jobs, in one task or all. Answers "paused" or "already_paused"."""
+        """Start no more jobs of a group, in one task or in all. Running jobs finish.
+
+        Returns "paused" or "already_paused".
+        """
         return self._answer(call("pause_group", *_checked(group, why, who, task)))
 
     def resume_group(
         self, group: str, *, task: str | None = None, why: str | None = None, who: str | None = None
     ) -> str:
-        """End its pause in one task, or all of its pauses. Answers "resumed" or "not_paused"."""
+        """End a group's pause in one task, or in all. Returns "resumed" or "not_paused"."""
         return self._answer(call("resume_group", *_checked(group, why, who, task)))
 
     def limit_group(
@@ -62,9 +70,12 @@ class Groups(Queries):
         why: str | None = None,
         who: str | None = None,
     ) -> str:
-        """Replace its overrides, in one task or in each. A limit that is None is as declared.
+        """Override a group's limits, in one task or in each. None restores the declared limit.
 
-        Answers "limited", "cleared" or "unchanged".
+        `rate` is starts a second, or `(starts, period)`. Returns "limited", "cleared" or
+        "unchanged".
+
+            admin.limit_group("acme", concurrency=2, rate=(100, 60))
         """
         name, *rest = _checked(group, why, who, task)
         limits = check_group_limits(concurrency, rate) or GroupLimits()

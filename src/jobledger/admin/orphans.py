@@ -1,4 +1,4 @@
-"""Orphans are the jobs that dead incarnations were running. These find and recover them."""
+"""Finds and recovers orphans: the jobs that dead incarnations were running."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -29,12 +29,16 @@ class RecoveryOptions(NamedTuple):
     held: bool
     why: str | None
     who: str | None
-    # Joins the pages of one recovery in the audit.
+    # Makes all pages of one recovery share an entry in the audit.
     bulk: str | None = None
 
 
 class OrphanGroup(NamedTuple):
-    """Jobs that are alike. `action` is rerun, isolate, hold, fail, cancel or keep."""
+    """Jobs of one dead incarnation and task, which a recovery treats alike.
+
+    `action` is "rerun", "isolate" (rerun in a child process), "hold", "fail", "cancel" or "keep"
+    (it stays held).
+    """
 
     incarnation: str | None
     host: str | None
@@ -49,7 +53,7 @@ class OrphanGroup(NamedTuple):
 def find_orphans(
     suspected: Mapping[str, str], options: RecoveryOptions, tries: int = 5
 ) -> Operation[list[OrphanGroup]]:
-    """`suspected` has the incarnations that have not ended, and the cause that would end each."""
+    """`suspected` maps each incarnation that seems dead, but has not ended, to the cause."""
     filters = options.incarnations, options.tasks, options.since, options.until
     rows = yield call("_group_orphans", array(suspected), *filters)
     samples = yield from load_situations(row[-1][0] for row in rows)
@@ -74,7 +78,7 @@ def find_orphans(
 def recover_page(
     group: OrphanGroup, job_ids: Sequence[int], options: RecoveryOptions
 ) -> Operation[Counter[str]]:
-    """Count the jobs by action, or as "locked". One that was recovered meanwhile is left out."""
+    """Recover the jobs, and count them by action or as "locked". Skips those already recovered."""
     if group.held:
         command = Command.FAIL if options.fail else Command.RETRY
         audit = options.who, options.why, options.bulk

@@ -41,26 +41,29 @@ class Queries:
         return [_convert(row_type, row) for row in self._execute(Query(as_json, params))[0][0]]
 
     def now(self) -> datetime:
-        """The time on the ledger's clock."""
+        """Return the time on the database's clock."""
         now: datetime = self._execute(call("_read_clock"))[0][0]
         return now.astimezone(UTC)
 
     def queues(self) -> list[rows.QueueRow]:
-        """Each queue's backlog, in the order of their names."""
+        """List each queue with its counts of jobs, by name."""
         return self._read(rows.QueueRow, "select * from {schema}.queues order by name")
 
     def subscriptions(self) -> list[rows.SubscriptionRow]:
-        """Those that messages are routed to, in the order of their names."""
+        """List the subscriptions that messages are routed to, by name."""
         select = "select * from {schema}.subscriptions order by name"
         return self._read(rows.SubscriptionRow, select)
 
     def totals(self) -> list[rows.TotalRow]:
-        """How many jobs have settled, for each queue, task and state."""
+        """Count the jobs that have settled, for each queue, task and state."""
         select = "select * from {schema}.totals order by queue, task, state"
         return self._read(rows.TotalRow, select)
 
     def history(self, minutes: int = 60, queue: str | None = None) -> list[rows.HistoryRow]:
-        """A row for each minute up to this one. `pending` is None where no relay sampled it."""
+        """Count the jobs that settled in each of the last `minutes`, oldest first.
+
+        It goes back seven days at most. `pending` is None for a minute that no relay sampled.
+        """
         select = """
             select minute, coalesce(done, 0) as done, coalesce(failed, 0) as failed,
                 coalesce(cancelled, 0) as cancelled, pending
@@ -82,7 +85,10 @@ class Queries:
     def faults(
         self, limit: int = 200, skip: int = 0, kind: str | None = None
     ) -> list[rows.FaultRow]:
-        """The oldest fault of each kind first, so that many of one kind hide no other."""
+        """List what waits for an operator, with the remedies.
+
+        The oldest fault of each kind comes first, so that many of one kind hide no other.
+        """
         select = """select * from {schema}.faults where coalesce(kind = %s, true)
             order by row_number() over (partition by kind order by since, job_id, subject), since,
                 kind
@@ -91,12 +97,15 @@ class Queries:
         return self._read(rows.FaultRow, select, check_optional_text("a kind", kind), *page)
 
     def fault_counts(self) -> dict[str, int]:
-        """How many faults there are of each kind."""
+        """Count the faults of each kind."""
         query = Query("select kind, count(*) from {schema}.faults group by kind order by kind")
         return {row[0]: row[1] for row in self._execute(query)}
 
     def incarnations(self, limit: int = 100_000, cleared: int = 0) -> list[rows.IncarnationRow]:
-        """Those in trouble, then live relays, servers and agents, then the last `cleared` ones."""
+        """List relays, servers and outside agents: first those in trouble, then the live ones.
+
+        `cleared` adds that many of the latest that have ended with no run left.
+        """
         select = f"""select i.* from (
             (select id from {{schema}}.incarnations where not cleared
                 order by status = 'alive', kind = 'agent', kind, started_at desc limit %s)
@@ -107,12 +116,12 @@ class Queries:
         return self._read(rows.IncarnationRow, select, *limits)
 
     def incarnation(self, id: str) -> rows.IncarnationRow | None:
-        """The incarnation with this ID, if there is one."""
+        """Return the incarnation with this ID, or None."""
         select = f"{_INCARNATIONS} where id = %s"
         return next(iter(self._read(rows.IncarnationRow, select, check_incarnation(id))), None)
 
     def incarnation_counts(self) -> dict[tuple[str, str], int]:
-        """How many incarnations are not cleared, by (kind, status)."""
+        """Count the incarnations that are not cleared, by (kind, status)."""
         query = Query("""select kind, status, count(*) from {schema}.incarnations
             where not cleared group by kind, status order by kind, status""")
         return {(kind, status): count for kind, status, count in self._execute(query)}
@@ -120,25 +129,28 @@ class Queries:
     def live_relays(
         self, *, host: str | None = None, queue: str | None = None, task: str | None = None
     ) -> int:
-        """How many relays hold their lease, on this host and for this queue and task if given."""
+        """Count the live relays: all, or those on this host that serve this queue and task."""
         found = self.health(host=host, queue=queue, task=task)
         return len({row.incarnation for row in found if row.kind == "relay"})
 
     def health(
         self, *, host: str | None = None, queue: str | None = None, task: str | None = None
     ) -> list[rows.HealthRow]:
-        """For each live relay and server that matches: its lasting failures, or a row with none."""
+        """List the failing services of each live relay and server that matches.
+
+        A healthy one has a single row, whose `service` is None.
+        """
         names = map(check_optional_text, ("host", "queue", "task"), (host, queue, task))
         return self._read(rows.HealthRow, "select * from {schema}._read_health(%s, %s, %s)", *names)
 
     def keys(self, after: str | None = None, limit: int = 50) -> list[rows.KeyRow]:
-        """The keys that some job has, in order, from the first above `after`."""
+        """List the keys that are in use, in order, starting after the key `after`."""
         select = "select * from {schema}.owners where key > %s order by key limit %s"
         after = check_optional_text("a key", after, 1024) or ""
         return self._read(rows.KeyRow, select, after, check_count("limit", limit))
 
     def batches(self, before: int | None = None, limit: int = 50) -> list[BatchSnapshot]:
-        """The batches with an ID below `before`, newest first."""
+        """List batches, newest first. For the next page, pass the last one's ID as `before`."""
         return self._read_newest(BatchSnapshot, "batches", before, limit)
 
     def audit(
@@ -150,7 +162,10 @@ class Queries:
         action: str | None = None,
         who: str | None = None,
     ) -> list[rows.AuditRow]:
-        """The repairs with an ID below `before`, newest first."""
+        """List repairs, newest first. For the next page, pass the last one's ID as `before`.
+
+        `who` matches the person or the database role.
+        """
         of_job = "id = any(array(select audit_id from {schema}.repaired_jobs where job_id = %s))"
         tests = {
             of_job: None if job_id is None else check_id("a job ID", job_id),

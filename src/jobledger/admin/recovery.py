@@ -28,12 +28,14 @@ class Lease(NamedTuple):
 
 
 class Recovery:
+    """A recovery of the runs of dead relays and agents. `admin.recovery()` makes one."""
+
     def __init__(self, database: Database, options: RecoveryOptions) -> None:
         self._run, self._options = database.run, options
         self._liveness_lock = LivenessLock()
 
     def plan(self) -> list[OrphanGroup]:
-        """What is left, and what `apply` would do with it. Changes nothing."""
+        """List the jobs that were left, and what `apply` would do with them. Changes nothing."""
         return self._plan(self._find_suspects())
 
     def apply(
@@ -43,7 +45,12 @@ class Recovery:
         on_plan: Callable[[list[OrphanGroup]], object] = lambda groups: None,
         on_progress: Callable[[int, int], object] = lambda done, total: None,
     ) -> Counter[str]:
-        """Recover the jobs, and count them by action. Each page commits with its audit rows."""
+        """Recover the jobs, and count them by action. "locked" counts those that it had to leave.
+
+        If a relay is only overdue, it first calls `on_wait(seconds)` and waits for one lease. It
+        calls `on_plan(groups)` before any job changes, and `on_progress(done, total)` after each
+        2,000 jobs, which commit by themselves.
+        """
         self._end_suspects(on_wait)
         on_plan(plan := self._plan({}))
         counts: Counter[str] = Counter()

@@ -63,7 +63,7 @@ create function _write_recovery(
 declare
     missed bigint[];
 begin
-    -- The access `repair` may call this, and must not come by every other write through it.
+    -- A role with `repair` may call this, so refuse any decision that is not a recovery.
     if (decision ->> 'source' = 'live_run' and decision ->> 'state' <> 'done' and action ^@ 'recover_'
         and (select ended_at is not null from _incarnation where id = (decision ->> 'incarnation')::uuid)) is not true
     then
@@ -87,7 +87,7 @@ begin
     return (select count(*) from _repair_jobs(command, held, who, why, 'held jobs', bulk));
 end $$;
 
--- With the owner's rights, since the backends are its own; but only those of incarnations that have ended.
+-- Ends the backends of those incarnations that have ended. That takes the owner's rights.
 create function _end_dead_backends(ids uuid[]) returns void language plpgsql @entry as $$
 begin
     perform _end_backends(_keep_ended(ids), null);

@@ -1,4 +1,4 @@
--- Repairs of keys, incarnations and queues. Those of jobs are in mending.sql.
+-- Repairs of keys, incarnations and queues. Those of jobs are in job_repairs.sql.
 
 create function release_key(
     key text, why text default null, who text default null, job_id bigint default null, revision bigint default null

@@ -33,7 +33,10 @@ def apply_retention() -> Operation[None]:
 
 class Retention(Queries):
     def retention(self) -> dict[str, timedelta | None]:
-        """How long done, failed and cancelled jobs and event_ids are kept. None is for ever."""
+        """Return how long "done", "failed" and "cancelled" jobs and "event_ids" are kept.
+
+        None means for ever.
+        """
         query = Query("select subject, date_part('epoch', keep) from {schema}.retention")
         return {
             subject: None if seconds is None else timedelta(seconds=seconds)
@@ -43,7 +46,13 @@ class Retention(Queries):
     def set_retention(
         self, subject: str, keep: Duration | None, *, why: str | None = None, who: str | None = None
     ) -> None:
-        """Have relays keep the subject for this long. None restores its default."""
+        """Have relays prune "done", "failed" or "cancelled" jobs, or "event_ids", after `keep`.
+
+        None restores the default: jobs are kept for ever, and event IDs for 30 days after their
+        job.
+
+            admin.set_retention("done", timedelta(days=7))
+        """
         check_word("the subject", subject, *SETTLED, "event_ids")
         seconds = None if keep is None else check_seconds("keep", keep)
         sql = "select {schema}.set_retention(%s, justify_hours(make_interval(secs => %s)), %s, %s)"
@@ -58,7 +67,10 @@ class Retention(Queries):
         why: str | None = None,
         who: str | None = None,
     ) -> int:
-        """Delete the jobs that settled in these states at least this long ago, and count them."""
+        """Delete the jobs that settled in these states at least this long ago. Returns how many.
+
+        A job that is still needed, as by an open batch, stays. `dry_run` only counts.
+        """
         states = [check_word("a state to prune", state, *SETTLED) for state in states]
         if not states:
             raise InvalidRequest("name at least one state to prune")
@@ -72,7 +84,7 @@ class Retention(Queries):
             # A job that was kept may have been needed only by jobs that went after it.
             may_be_more = pruned > 0 and needed > 0 and not dry_run
         for cleanup in call("_prune_other", cutoffs, tuning.prune_chunk), call("_expire_event_ids"):
-            while not dry_run and self._execute_and_rest(cleanup)[0][0]:
+            while not dry_run and self._execute_then_pause(cleanup)[0][0]:
                 pass
         return total
 
@@ -81,12 +93,12 @@ class Retention(Queries):
         all_pruned, all_needed, after = 0, 0, 0
         while after is not None:
             chunk = call("_prune_jobs", cutoffs, tuning.prune_chunk, dry_run, after)
-            ((after, pruned, _, needed),) = self._execute_and_rest(chunk)
+            ((after, pruned, _, needed),) = self._execute_then_pause(chunk)
             all_pruned, all_needed = all_pruned + pruned, all_needed + needed
         return all_pruned, all_needed
 
-    def _execute_and_rest(self, query: Query) -> Rows:
-        """Rest twice as long as it took, to leave the relays most of even a small database."""
+    def _execute_then_pause(self, query: Query) -> Rows:
+        """Pause for twice as long as it took, to leave most of the database's time to relays."""
         began = monotonic()
         rows = self._execute(query)
         sleep(2 * (monotonic() - began))

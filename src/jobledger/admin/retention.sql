@@ -133,7 +133,7 @@ create function _prune_other(cutoffs jsonb, max_rows integer) returns boolean la
 declare
     latest timestamptz := (select max(value::timestamptz) from jsonb_each_text(cutoffs));
 begin
-    -- Its row is what fences an agent that returns, so it stays for a week at least.
+    -- An agent that comes back learns from this row that it has ended, so keep it for a week at least.
     delete from _incarnation where ctid = any(array(
         select ctid from _incarnation
         where cleared and ended_at < (select least(latest, _now() - interval '7 days'))
@@ -172,7 +172,7 @@ begin
     return (select jsonb_object_agg(state, cutoff) from unnest(states) as state);
 end $$;
 
--- One chunk of the pass that relays take in turns. Returns whether more is left.
+-- Prunes the next chunk. Relays share one pass over the settled jobs, one relay at a time. Returns whether more is left.
 create function _apply_retention(max_rows integer) returns boolean language plpgsql @entry as $$
 declare
     cutoffs jsonb := (

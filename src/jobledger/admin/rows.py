@@ -1,10 +1,16 @@
-"""The rows that `Admin` returns. Fields are named as the views' columns, and times are in UTC."""
+"""The rows that `Admin` returns about the whole ledger. Fields are named as the views' columns."""
 
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
 
 class QueueRow(NamedTuple):
+    """How many jobs a queue has in each state: a row of the view `queues`.
+
+    `done`, `failed` and `cancelled` count the jobs that have not been pruned. A paused task or
+    subscription also has a row, named `task:NAME` or `deliver:NAME`.
+    """
+
     name: str
     paused: bool
     pending: int
@@ -23,6 +29,8 @@ class QueueRow(NamedTuple):
 
 
 class SubscriptionRow(NamedTuple):
+    """A subscription and its patterns. `slowed_until` is set if its receiver asked to wait."""
+
     name: str
     patterns: list[str]
     queue: str
@@ -31,6 +39,10 @@ class SubscriptionRow(NamedTuple):
 
 
 class TotalRow(NamedTuple):
+    """How often a task's jobs have ever settled in a state (`jobs`), and how many are in that state
+    now (`kept`).
+    """
+
     queue: str
     task: str
     state: str
@@ -39,6 +51,8 @@ class TotalRow(NamedTuple):
 
 
 class HistoryRow(NamedTuple):
+    """The jobs that settled in one minute, and the backlog, if a relay sampled it then."""
+
     minute: datetime
     done: int
     failed: int
@@ -47,6 +61,11 @@ class HistoryRow(NamedTuple):
 
 
 class FaultRow(NamedTuple):
+    """Something that waits for an operator: a row of the view `faults`.
+
+    `remedy` is SQL to paste. If `action` is set, `admin.repair(action, subject)` makes the repair.
+    """
+
     kind: str
     job_id: int | None
     key: str | None
@@ -59,6 +78,12 @@ class FaultRow(NamedTuple):
 
 
 class IncarnationRow(NamedTuple):
+    """One life of a relay, server or outside agent: a row of the view `incarnations`.
+
+    `status` is "alive", "expired" or "ended". It is `cleared` once it has ended and its runs have
+    been recovered.
+    """
+
     id: str
     kind: str
     host: str | None
@@ -77,6 +102,8 @@ class IncarnationRow(NamedTuple):
 
 
 class HealthRow(NamedTuple):
+    """A failing service of a live relay or server, or with no `service`, a healthy one."""
+
     incarnation: str
     kind: str
     host: str | None
@@ -87,6 +114,10 @@ class HealthRow(NamedTuple):
 
 
 class KeyRow(NamedTuple):
+    """A key, the job that has it, and how many due jobs wait for it. `held_at` is set while the key
+    waits for an operator.
+    """
+
     key: str
     phase: str
     job_id: int
@@ -98,6 +129,12 @@ class KeyRow(NamedTuple):
 
 
 class AuditRow(NamedTuple):
+    """One repair: a row of the view `audit`.
+
+    A repair of one job has its `job_id`. A repair of many has their number in `jobs`, and
+    `admin.jobs(audit_id=row.id)` lists them.
+    """
+
     id: int
     at: datetime
     action: str
@@ -110,172 +147,11 @@ class AuditRow(NamedTuple):
     old_values: dict[str, Any] | None
 
 
-class Status(NamedTuple):
-    now: datetime
-    queues: list[QueueRow]
-    incarnations: list[IncarnationRow]
-    fault_counts: dict[str, int]
-    faults: list[FaultRow]
-    errors: "list[ErrorRow]"
-
-
-class JobSummary(NamedTuple):
-    id: int
-    task: str
-    queue: str
-    key: str | None
-    event_id: str | None
-    state: str
-    waiting_on: str | None
-    error: str | None
-    accepted_at: datetime
-    settled_at: datetime | None
-    batch_id: int | None
-    generation: int
-    failures: int
-    crashes: int
-    revision: int
-    parent_id: int | None
-    group_name: str | None
-    fingerprint: str | None
-    failed_at: datetime | None
-    runs: int
-
-
-class JobPage(NamedTuple):
-    jobs: list[JobSummary]
-    next: str | None
-    # The share of all jobs that the search has passed, from 0 to 1.
-    searched: float
-
-
-class Match(NamedTuple):
-    """`filter` is "id", or the name of the filter that takes `value`."""
-
-    filter: str
-    value: Any
-
-
-class Preview(NamedTuple):
-    jobs: int
-    last_id: int
-
-
-class JobRow(NamedTuple):
-    id: int
-    task: str
-    queue: str
-    key: str | None
-    event_id: str | None
-    state: str
-    waiting_on: str | None
-    args: Any
-    result: Any
-    error: str | None
-    accepted_at: datetime
-    settled_at: datetime | None
-    priority: int
-    wake: str | None
-    batch_id: int | None
-    generation: int
-    revision: int
-    failures: int
-    crashes: int
-    merged_into: int | None
-    due_at: datetime | None
-    context: dict[str, Any] | None
-    parent_id: int | None
-    group_name: str | None
-    fingerprint: str | None
-    failed_at: datetime | None
-
-
-class RunRow(NamedTuple):
-    job_id: int
-    generation: int
-    incarnation: str
-    sequence: int
-    outcome: str | None
-    error: str | None
-    started_at: datetime
-    ended_at: datetime | None
-    # These three are its incarnation's, and None once that has been pruned.
-    kind: str | None
-    host: str | None
-    pid: int | None
-
-
-class SessionRow(NamedTuple):
-    job_id: int
-    incarnation: str
-    sequence: int
-    generation: int
-    seq: int
-    agent: str
-    delivery: str
-    resource: str
-    recovery: str
-    mismatches: int | None
-    host: Any
-    lifecycle: str
-
-
-class EffectRow(NamedTuple):
-    kind: str
-    job_id: int
-    stage: str
-    task: str | None
-    queue: str | None
-    key: str | None
-    due_at: datetime
-
-
-class StepRow(NamedTuple):
-    job_id: int
-    name: str
-    generation: int
-    recorded_at: datetime
-    result: Any
-
-
-class ProgressRow(NamedTuple):
-    job_id: int
-    done: int | None
-    total: int | None
-    generation: int | None
-    chunks: int
-    bytes: int
-
-
-class DiagnosticRow(NamedTuple):
-    job_id: int
-    at: datetime
-    generation: int
-    seq: int
-    event_id: str | None
-    kind: str
-    verdict: str
-    reason: str
-    incarnation: str
-    sequence: int
-
-
-class JobDetail(NamedTuple):
-    job: JobRow
-    runs: list[RunRow]
-    sessions: list[SessionRow]
-    effects: list[EffectRow]
-    steps: list[StepRow]
-    progress: list[ProgressRow]
-    diagnostics: list[DiagnosticRow]
-    audit: list[AuditRow]
-    faults: list[FaultRow]
-    children: list[JobSummary]
-    # How many runs, steps, diagnostics and audit entries it has in all.
-    counts: dict[str, int]
-
-
 class ErrorRow(NamedTuple):
+    """One cause of failures, with its `retrying` and `failed` jobs.
+    `admin.jobs(fingerprint=row.fingerprint)` lists them.
+    """
+
     fingerprint: str
     task: str
     queue: str
@@ -287,7 +163,22 @@ class ErrorRow(NamedTuple):
     sample_job_id: int
 
 
+class Status(NamedTuple):
+    """What `jobledger status` shows."""
+
+    now: datetime
+    queues: list[QueueRow]
+    incarnations: list[IncarnationRow]
+    fault_counts: dict[str, int]
+    faults: list[FaultRow]
+    errors: list[ErrorRow]
+
+
 class TaskRow(NamedTuple):
+    """One task in one queue, with its recent runs. Times are in seconds, and the `earlier_` ones
+    are for the 24 hours before.
+    """
+
     name: str
     queue: str
     running: int
@@ -308,6 +199,8 @@ class TaskRow(NamedTuple):
 
 
 class TaskStatsRow(NamedTuple):
+    """A task's runs that ended in the period that starts at `minute`. Times are in seconds."""
+
     minute: datetime
     runs: int
     failed_runs: int
@@ -321,6 +214,8 @@ class TaskStatsRow(NamedTuple):
 
 
 class HistogramRow(NamedTuple):
+    """The wait times of a task for all time, or its run times for one outcome."""
+
     task: str
     queue: str
     # "wait", or else the outcome of the runs whose times these are.

@@ -11,7 +11,7 @@ from jobledger.features.schedules.reading import SchedulePage, read_page
 
 class ScheduleQueries(Queries):
     def overdue_schedules(self) -> dict[str, timedelta]:
-        """For each task with a schedule that is due and has not fired, how late the latest is."""
+        """For each task with a schedule that is due but has not fired, return the longest delay."""
         query = Query("""
             select task, date_part('epoch', now - min(coalesce(next_slot, since)))
             from {schema}.schedules, {schema}._read_clock() as now
@@ -21,6 +21,10 @@ class ScheduleQueries(Queries):
     def schedule_page(
         self, after: str | None = None, limit: int = 50, prefix: str = "", soonest: bool = False
     ) -> SchedulePage:
-        """Stored schedules, without arguments or contexts: by name, or else the soonest first."""
+        """List schedules whose names start with `prefix`, without their arguments and contexts.
+
+        They are in order of name, or with `soonest` of next slot. Pass the page's `next` as
+        `after`.
+        """
         size = check_count("limit", limit, most=5000)
         return self._database.run(read_page(check_prefix(prefix), after, size, soonest))

@@ -65,7 +65,7 @@ begin
     select * into below, ids, searched from _check_candidates(wanted, false, max_rows, max_checked, below);
 end $$;
 
--- A search tells what arguments hold, so this one is only for a role that may read them.
+-- A search by value reveals arguments, so this one is only for a role that may read them.
 create function _find_jobs_by_value(
     wanted jsonb, max_rows integer, max_checked integer, inout below bigint, out ids bigint[], out searched float8
 ) language plpgsql stable @entry as $$

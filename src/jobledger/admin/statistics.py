@@ -9,7 +9,7 @@ from jobledger.admin.queries import MAX_MINUTES, Queries
 from jobledger.checks import check_count, check_optional_text, check_text
 from jobledger.db.operation import Query, call
 
-# A new cause must not be buried under old ones, nor change places at each refresh.
+# Recent causes come first, so that old ones do not hide them. Size then keeps the order steady.
 _ERRORS = """
 select * from {schema}.errors
 where coalesce(task = any(%s), true) and coalesce(queue = any(%s), true)
@@ -21,7 +21,7 @@ offset %s limit %s"""
 
 class Statistics(Queries):
     def status(self) -> rows.Status:
-        """The queues, the incarnations that are not cleared, 20 faults and 10 causes."""
+        """Return the queues, the relays and agents, the first 20 faults and 10 causes of errors."""
         faults = self.fault_counts(), self.faults(20)
         return rows.Status(self.now(), self.queues(), self.incarnations(), *faults, self.errors(10))
 
@@ -34,37 +34,37 @@ class Statistics(Queries):
         queue: Texts = None,
         fingerprint: Texts = None,
     ) -> list[rows.ErrorRow]:
-        """The causes of failing and failed jobs: those of the last hour first, then by size."""
+        """List the causes of failing and failed jobs: the last hour's first, then by size."""
         filters = {"task": task, "queue": queue, "fingerprint": fingerprint}
         names = map(check_filters(filters).given.get, filters)
         page = check_count("skip", skip, least=0), check_count("limit", limit)
         return self._read(rows.ErrorRow, _ERRORS, *names, *page)
 
     def error_counts(self) -> dict[str, int]:
-        """How many `causes` there are, and how many of their jobs are `retrying` and `failed`."""
+        """Count the "causes", and their jobs that are "retrying" and "failed"."""
         query = Query("select count(*), sum(retrying), sum(failed) from {schema}.errors")
         names, (counts,) = ("causes", "retrying", "failed"), self._execute(query)
         return {name: int(count or 0) for name, count in zip(names, counts, strict=True)}
 
     def tasks(self, minutes: int = 60) -> list[rows.TaskRow]:
-        """Each task in each of its queues, with the runs that ended in these last minutes."""
+        """List each task in each of its queues, with the runs that ended in the last `minutes`."""
         select = "select * from {schema}._read_tasks(%s) order by name, queue"
         return self._read(rows.TaskRow, select, check_count("minutes", minutes, most=MAX_MINUTES))
 
     def task_stats(
         self, task: str, minutes: int = 60, queue: str | None = None, points: int = 60
     ) -> list[rows.TaskStatsRow]:
-        """A task's runs over these last minutes, in at most `points` equal steps, oldest first."""
+        """Describe a task's last `minutes` of runs, in at most `points` periods, oldest first."""
         check_count("minutes", minutes, most=MAX_MINUTES)
         step = math.ceil(minutes / check_count("points", points, most=1440))
         if step > 30:
-            step = 60 * math.ceil(step / 60)  # Sums of whole hours are at hand.
+            step = 60 * math.ceil(step / 60)  # Whole hours are already summed.
         names = check_text("a task name", task), check_optional_text("a queue name", queue)
         select = "select * from {schema}._read_task_history(%s, %s, %s, %s)"
         return self._read(rows.TaskStatsRow, select, *names, step, math.ceil(minutes / step))
 
     def histograms(self) -> list[rows.HistogramRow]:
-        """For all time: each task's waits, and its run times for each outcome."""
+        """List histograms for all time: each task's wait times, and its run times by outcome."""
         sums: defaultdict[tuple[str, str, str], float] = defaultdict(float)
         buckets: defaultdict[tuple[str, str, str], Counter[float]] = defaultdict(Counter)
         for task, queue, measure, seconds, bounds, counts in self._execute(

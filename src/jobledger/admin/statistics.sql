@@ -22,7 +22,7 @@ begin
     group by queue, task, batch_id, id_range, ran is not null, wait_bucket, run_bucket;
 end $$;
 
--- For jobs that are no longer in the state in which they settled.
+-- Subtracts jobs that have left the state in which they settled, by a retry or by pruning.
 create function _uncount_jobs(ids bigint[], old_states text[]) returns void language plpgsql as $$
 begin
     insert into _recent_count (at, jobs, queue, task, state, batch_id, id_range)
@@ -133,7 +133,7 @@ from (
 
 comment on view totals is 'How many jobs have settled.';
 comment on column totals.task is 'Messages beyond the first 200 topics are counted together, as topic:(other).';
-comment on column totals.jobs is 'How often a job has ever settled so. Neither a retry nor pruning lowers it.';
+comment on column totals.jobs is 'How often a job has ever settled in this state. Neither a retry nor pruning lowers it.';
 comment on column totals.kept is 'The jobs that are in this state now.';
 
 create view history as

@@ -28,13 +28,13 @@ create table _minute_count (
     primary key (minute, queue)
 );
 
--- `_recent_count`, summed for all time.
+-- `_recent_count`, summed for all time. statistics.sql bounds the number of topics.
 create table _total_count (
     queue text collate "C",
     task text collate "C",
     state text collate "C",
     jobs bigint not null,
-    -- Those that are in the state now.
+    -- The jobs that are in this state now.
     kept bigint not null default 0,
     primary key (queue, task, state)
 );

@@ -124,7 +124,7 @@ create function _read_tasks(span integer) returns table (
 declare
     since timestamptz := _span_start(1, _now()) - make_interval(mins => span - 1);
     earlier_until timestamptz := _span_start(60, since);
-    -- From here on, sums of whole hours stand for their minutes.
+    -- From this time on, read the sums of whole hours in place of minutes.
     first_hour timestamptz := earlier_until + interval '1 hour';
 begin
     return query

@@ -1,8 +1,8 @@
 -- The views of jobs, runs, keys and relays. A branch of a union has no WHERE of its own, so that a
 -- join can reach its index.
 
--- The functions in parentheses run once for a whole query. Written out here, they would add their
--- cost to each row's estimate, and a page of jobs would be compiled before it is read.
+-- Each `(select f())` runs once for a whole query. Inlined, its cost would count for every row, and
+-- Postgres would JIT-compile even a query for one page of jobs.
 create view _waiting_job as
 select e.job_id, e.revision, e.generation, e.failures, e.crashes, e.due_at, e.merged_into, case
     when e.stage = 'held' then 'held for an operator'
@@ -77,7 +77,7 @@ comment on column jobs.error is 'Why it failed or was cancelled; while it is pen
 comment on column jobs.fingerprint is 'Its cause in the view errors, while it is failing or failed.';
 comment on column jobs.failed_at is 'When it last failed, while it has a fingerprint.';
 comment on column jobs.wake is 'The tag of a scheduled wake; null for a requested job.';
-comment on column jobs.generation is 'That of its latest run; 0 if it never ran. It can skip a number, so count runs in runs.';
+comment on column jobs.generation is 'The generation of its latest run; 0 if it never ran. It can skip a number, so count runs in runs.';
 comment on column jobs.revision is 'Rises with every change.';
 comment on column jobs.failures is 'Attempts used since it was accepted or retried.';
 comment on column jobs.crashes is 'Runs lost with their incarnation. They cost no attempt.';

@@ -1,4 +1,4 @@
-"""What a job waits for, what it was sent, and the jobs that it is joined to."""
+"""A job's waits and signals, and the tree of its related jobs."""
 
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
@@ -11,9 +11,9 @@ from jobledger.engine.results.results import not_found
 from jobledger.errors import InvalidRequest
 
 RELATIONS = ("prerequisites", "children", "dependants")
-# Of the job's own relatives of one kind.
+# The most jobs in one of the root job's branches.
 MAX_LIMIT = 1000
-# Below those: the jobs in one branch, the jobs in all, and the levels.
+# The bounds below those branches: jobs in one branch, jobs in all, and levels.
 BRANCH_JOBS, DEEPER_JOBS, DEEPER_LEVELS = 5, 150, 4
 
 _WAITS = """select * from {schema}.waits where job_id = %s
@@ -30,6 +30,8 @@ from unnest(%s::bigint[]) as i (wanted), lateral (
 
 
 class WaitRow(NamedTuple):
+    """A wait that a job has begun, from the view `waits`. `ended_at` is None while it is open."""
+
     job_id: int
     name: str | None
     kind: str
@@ -41,6 +43,8 @@ class WaitRow(NamedTuple):
 
 
 class SignalRow(NamedTuple):
+    """A value that was sent to a job. `read_by` names the wait that took it, if one has."""
+
     job_id: int
     id: int
     signal: str
@@ -51,6 +55,8 @@ class SignalRow(NamedTuple):
 
 
 class TreeRow(NamedTuple):
+    """A job in a tree. `started_at` is the start of its first run."""
+
     id: int
     task: str
     state: str
@@ -62,14 +68,17 @@ class TreeRow(NamedTuple):
     wait: str | None
 
     def shares(self, first: datetime, last: datetime) -> list[float]:
-        """When it was accepted, first started and settled, each from 0 to 1 of that period."""
+        """Return when it was accepted, started and settled, from 0 at `first` to 1 at `last`."""
         ended, length = self.settled_at or last, max(last - first, timedelta.resolution)
         times = self.accepted_at, self.started_at or ended, ended
         return sorted(min(max((time - first) / length, 0), 1) for time in times)
 
 
 class Branch(NamedTuple):
-    """If `next` is not None there are more: pass it to `tree` as `after`, with the relation."""
+    """A job's prerequisites, children or dependants.
+
+    Unless `next` is None, `admin.tree(job_id, relation, after=next)` gives more.
+    """
 
     relation: str
     trees: "list[Tree]"
@@ -77,11 +86,13 @@ class Branch(NamedTuple):
 
 
 class Tree(NamedTuple):
+    """A job, and a branch for each kind of related job that it has."""
+
     job: TreeRow
     branches: list[Branch]
 
     def period(self, now: datetime) -> tuple[datetime, datetime]:
-        """From the first acceptance of its jobs to their last end, or to `now`."""
+        """Return the first time that one of its jobs was accepted, and the last end or `now`."""
         periods = [tree.period(now) for branch in self.branches for tree in branch.trees]
         firsts, lasts = zip(
             (self.job.accepted_at, self.job.settled_at or now), *periods, strict=True
@@ -95,18 +106,21 @@ Pages = dict[tuple[int, str], tuple[list[int], int | None]]
 
 class Workflows(Queries):
     def waits(self, job_id: int, skip: int = 0, limit: int = 50) -> list[WaitRow]:
-        """The waits that a job has begun: those that are open, and then the newest first."""
+        """List the waits that a job has begun: the open ones, and then the newest first."""
         return self._read(WaitRow, _WAITS, *check_page(job_id, skip, limit))
 
     def signals(self, job_id: int, skip: int = 0, limit: int = 50) -> list[SignalRow]:
-        """The values that were sent to a job, newest first."""
+        """List the values that were sent to a job, newest first."""
         return self._read(SignalRow, _SIGNALS, *check_page(job_id, skip, limit))
 
     def tree(
         self, job_id: int, relation: str | None = None, after: int | None = None, limit: int = 20
     ) -> Tree:
-        """A job with a page each of its prerequisites, children and dependants, or of only one
-        `relation`, and with the first few of theirs. Raises JobNotFound."""
+        """Return a job with its "prerequisites", "children" and "dependants", or one `relation`.
+
+        Each branch has up to `limit` jobs, and below those the first few of their own. Raises
+        JobNotFound.
+        """
         check_id("a job ID", job_id)
         if relation is None and after is not None:
             raise InvalidRequest(f"after goes with a relation: {', '.join(RELATIONS)}")
@@ -123,7 +137,7 @@ class Workflows(Queries):
         return _build(job_id, rows, pages)
 
     def _find_pages(self, asked: list[tuple[int, str]], after: int, limit: int) -> Pages:
-        """A level at a time, so that the bound is spent on the nearest jobs."""
+        """Go level by level, so that the nearest jobs are shown when there are too many."""
         pages: Pages = {}
         seen, room = {asked[0][0]}, len(asked) * limit
         for level in range(DEEPER_LEVELS + 2):
@@ -140,7 +154,7 @@ class Workflows(Queries):
                 if relatives:
                     rest = max(shown, default=after) if len(relatives) > len(shown) else None
                     pages[job_id, relation] = shown, rest
-                # Prerequisites lead up, and the others lead down.
+                # Follow prerequisites to theirs, and the others to their children and dependants.
                 onward = RELATIONS[:1] if relation == "prerequisites" else RELATIONS[1:]
                 asked += [(each, way) for each in shown if each not in seen for way in onward]
                 seen.update(shown)

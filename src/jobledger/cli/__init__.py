@@ -1,5 +1,8 @@
-"""The `jobledger` command. So that `--help` is quick, its modules import nothing heavy at the top:
-they write `jobledger.Ledger`, which is imported at first use."""
+"""The `jobledger` command.
+
+Its modules import nothing heavy at the top, so that `--help` is quick. They write
+`jobledger.Ledger`, which is imported at first use.
+"""
 
 from typing import Any
 

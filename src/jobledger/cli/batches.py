@@ -37,29 +37,29 @@ def interruptible(advice: str) -> Iterator[None]:
 
 
 class _View:
-    """What is known of a batch. It only reads."""
+    """The state of a batch as it was last read, and its lines for the terminal."""
 
     def __init__(self, ledger: "jobledger.Ledger", name: str) -> None:
         self._admin, self._name = ledger.admin, name
         self.causes: list[jobledger.admin.BatchCause] = []
         self._waits_on: str | None = None
-        # A role that only follows sees the counts alone.
-        self._may_look_closer = not {"read", "repair"}.isdisjoint(self._admin.access())
-        self._look_closer_at = 0.0
+        # A role with only the access `follow` may read the counts, but no causes or jobs.
+        self._may_read_jobs = not {"read", "repair"}.isdisjoint(self._admin.access())
+        self._read_jobs_at = 0.0
         self.refresh()
 
     def refresh(self) -> None:
         self.progress = progress = self._admin.batch_progress(self._name)
-        is_early = progress.outcome == "pending" and monotonic() < self._look_closer_at
-        if is_early or not self._may_look_closer:
+        is_early = progress.outcome == "pending" and monotonic() < self._read_jobs_at
+        if is_early or not self._may_read_jobs:
             return
         began, self._waits_on = monotonic(), None
         self.causes = self._admin.batch_causes(progress.batch.id)
         if progress.batch.pending and not progress.rate:
             page = self._admin.job_page(None, 1, batch_id=progress.batch.id, state="pending")
             self._waits_on = next((job.waiting_on for job in page[0]), None)
-        # This costs more as failures grow, and must not slow the batch.
-        self._look_closer_at = monotonic() + max(1, 20 * (monotonic() - began))
+        # These queries cost more as failures grow, so give them a twentieth of the time at most.
+        self._read_jobs_at = monotonic() + max(1, 20 * (monotonic() - began))
 
     def lines(self) -> list[str]:
         batch, outcome, rate, time_left, final = self.progress
@@ -96,7 +96,7 @@ class _View:
 def follow(
     ledger: "jobledger.Ledger", name: str, summary: dict[str, Any] | None, wait: bool = True
 ) -> None:
-    """Print its outcome, as JSON after the `summary` if there is one, and exit by that."""
+    """Wait for the batch, print its outcome and exit with its code. With a `summary`, as JSON."""
     quoted = shlex.quote(name)
     with interruptible(f"The batch goes on; `jobledger batch {quoted}` shows it."):
         view = _View(ledger, name)

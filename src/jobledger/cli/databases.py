@@ -1,4 +1,4 @@
-"""For the commands that take several `--url`. A database that is away hides no other."""
+"""For the commands that take several `--url`. One database's error does not hide the others."""
 
 import functools
 from collections.abc import Callable
@@ -42,7 +42,7 @@ def pass_ledgers(command: Command) -> Command:
 def ask_each(
     ledgers: "list[jobledger.Ledger]", question: "Callable[[jobledger.Ledger], Any]"
 ) -> list[Answer]:
-    """With one ledger, its error is raised."""
+    """Collect each ledger's answer or error. With only one ledger, raise its error."""
     if len(ledgers) == 1:
         return [Answer("", question(ledgers[0]))]
     answers = []
@@ -83,7 +83,7 @@ def raise_errors(answers: list[Answer]) -> None:
 
 
 def _name_of(ledger: "jobledger.Ledger") -> str:
-    """With no user or password."""
+    """The database's host, port and name, with no user or password."""
     get = ledger.url.query.get
     server = get("host") or get("hostaddr") or get("service") or ""
     return f"{server}:{get('port', 5432)}/{get('dbname', '')}"

@@ -1,3 +1,5 @@
+"""The command `demo`."""
+
 import os
 import shlex
 import shutil
@@ -15,7 +17,13 @@ from jobledger.cli.output import print_heading
 
 @click.command()
 @click.argument("directory", required=False, type=click.Path(file_okay=False, path_type=Path))
-@click.option("--orders", default=600, show_default=True, type=click.IntRange(100, 100_000))
+@click.option(
+    "--orders",
+    default=600,
+    show_default=True,
+    type=click.IntRange(100, 100_000),
+    help="How many to place.",
+)
 @click.option("--psql", is_flag=True, help="Open psql on the database that a demo left behind.")
 def demo(directory: Path | None, orders: int, psql: bool) -> None:
     """Watch jobs survive a killed relay, on a private Postgres.

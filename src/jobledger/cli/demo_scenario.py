@@ -47,7 +47,7 @@ CHECKS = {
 
 
 def run_scenario(directory: Path, orders: int) -> tuple[bool, int]:
-    """Return whether every check held, and the ID of a job that is worth a look."""
+    """Return whether every check passed, and the ID of a job that is worth a look."""
     print_heading(f"Starting a private Postgres in {directory}")
     ledger.configure(f"embedded:{directory}")
     engine = create_engine(ledger.url)

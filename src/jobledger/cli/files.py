@@ -9,7 +9,7 @@ from typing import IO, Any
 import click
 
 import jobledger
-from jobledger.cli import batches, by_hand, options, output
+from jobledger.cli import batches, one_job, options, output
 from jobledger.cli.parsing import parse_object
 
 _FROM = "CSV, TSV, JSON Lines or a JSON array, plain or gzipped. - is standard input."
@@ -24,34 +24,45 @@ _DATES = "day-first, month-first, or a layout such as %d/%m/%y."
     "--batch", metavar="NAME", help="Names the import, to resume it. [default: TASK:FILE]"
 )
 @click.option("--app", metavar="MODULE:LEDGER", help=_APP)
-@click.option("--queue", metavar="NAME", help="In place of the task's own.")
+@click.option("--queue", metavar="NAME", help="Use this queue in place of the task's own.")
 @click.option(
     "--then", metavar="TASK", help="The final job. It is given the batch's name as batch."
 )
-@click.option("--then-args", type=parse_object, metavar="JSON", help="Give it these instead.")
+@click.option(
+    "--then-args",
+    type=parse_object,
+    metavar="JSON",
+    help="The final job's arguments, in place of batch.",
+)
 @click.option("--wait", is_flag=True, help="Show the batch until it ends; exit by its outcome.")
 @click.option("--dry-run", is_flag=True, help="Check the rows, and store nothing.")
 @click.option(
     "--add-missing", is_flag=True, help="Add the rows that the batch lacks, in any order."
 )
-@click.option("--new-task", is_flag=True, help="Take a task that no relay has declared yet.")
-@click.option("--key-column", metavar="NAME", help="Gives each job's key.")
-@click.option("--event-id-column", metavar="NAME", help="Gives each job's event ID.")
-@click.option("--group-column", metavar="NAME", help="Gives each job's group.")
+@click.option("--new-task", is_flag=True, help="Allow a task that no relay has declared yet.")
+@click.option("--key-column", metavar="NAME", help="The column with each job's key.")
+@click.option("--event-id-column", metavar="NAME", help="The column with each job's event ID.")
+@click.option("--group-column", metavar="NAME", help="The column with each job's group.")
 @click.option(
-    "--ignore-column", "ignore_columns", multiple=True, metavar="NAME", help="Is no argument."
+    "--ignore-column",
+    "ignore_columns",
+    multiple=True,
+    metavar="NAME",
+    help="Do not pass this column to the task.",
 )
 @click.option("--encoding", metavar="NAME", help="Such as cp1252. [default: UTF-8, 16 or 32]")
 @click.option("--separator", metavar="CHARACTER", help="[default: , or ; or tab or |]")
 @click.option("--header-line", type=int, metavar="N", help="The line that names the columns.")
-@click.option("--total-row", type=click.Choice(["skip", "keep"]), help="For a last row of totals.")
+@click.option(
+    "--total-row", type=click.Choice(["skip", "keep"]), help="What to do with a last row of totals."
+)
 @click.option("--allow-unended", is_flag=True, help="Take a piped last row with no line break.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark.")
 @click.option("--date-format", metavar="FORMAT", help=_DATES)
 @options.url_option
 @options.schema_option
 @options.json_option
-@by_hand.or_one_job
+@one_job.or_one_job
 def submit(
     task: str,
     file: IO[bytes],
@@ -68,7 +79,7 @@ def submit(
 ) -> None:
     """Submit a job for each row of a file, as a batch; or one job, with --args.
 
-    Run again, it adds only what is missing.
+    If you run it again, it adds only the rows that are missing.
     """
     if then_args is not None and not then:
         raise click.UsageError("--then-args needs --then")
@@ -112,7 +123,9 @@ def _name_batch(task: str, file: IO[bytes]) -> str:
 
 
 @click.command()
-@click.option("--to", metavar="FILE", help="Ending in .gz, it is gzipped. [default: the output]")
+@click.option(
+    "--to", metavar="FILE", help="A name that ends in .gz is gzipped. [default: standard output]"
+)
 @click.option(
     "--format",
     type=click.Choice(["jsonl", "csv", "tsv"], case_sensitive=False),
@@ -125,7 +138,7 @@ def export(
 ) -> None:
     """Write jobs with their arguments, states, results and errors, oldest first.
 
-    `submit` reads what it writes, so failed rows can be mended and submitted again.
+    `submit` reads what it writes, so failed rows can be corrected and submitted again.
     """
     if as_json and format not in (None, "jsonl") and to in (None, "-"):
         raise click.UsageError(f"--json and --format {format} would share the output; pass --to")

@@ -10,7 +10,7 @@ from jobledger.cli.output import escape, print_json, print_table
 from jobledger.cli.parsing import parse_age
 
 _task_option = click.option("--task", metavar="NAME", help="Only in this task.")
-_new_option = click.option("--new", is_flag=True, help="The group has no pending job yet.")
+_new_option = click.option("--new", is_flag=True, help="Allow a group that has no pending job yet.")
 
 
 def _parse_rate(text: str) -> tuple[int, float]:
@@ -23,7 +23,7 @@ def _parse_rate(text: str) -> tuple[int, float]:
 @click.command()
 @click.argument("group", required=False)
 @_task_option
-@click.option("--limit", default=50, type=click.IntRange(1), show_default=True)
+@options.limit_option
 @options.pass_ledger
 def groups(ledger: "jobledger.Ledger", as_json: bool, **filters: Any) -> None:
     """List the groups' backlogs and limits, the longest first."""
@@ -70,8 +70,10 @@ def resume_group(ledger: "jobledger.Ledger", as_json: bool, group: str, **given:
 
 @click.command("limit-group")
 @click.argument("group")
-@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="Jobs at once.")
-@click.option("--rate", type=_parse_rate, metavar="N/AGE", help="Starts, such as 500/1h.")
+@click.option("--concurrency", type=click.IntRange(1), metavar="N", help="The most jobs at once.")
+@click.option(
+    "--rate", type=_parse_rate, metavar="N/AGE", help="The most starts in a period, such as 500/1h."
+)
 @click.option("--clear", is_flag=True, help="Go back to the declared limits.")
 @_task_option
 @_new_option

@@ -27,7 +27,7 @@ _COLUMNS = {
 @pass_ledger
 @filter_options
 @limit_option
-@click.option("--after", metavar="PLACE", help="Go on where the last list ended.")
+@click.option("--after", metavar="PLACE", help="The next page, as the last one printed it.")
 @click.option("--count", is_flag=True, help="Only count them.")
 def jobs(
     ledger: "jobledger.Ledger",

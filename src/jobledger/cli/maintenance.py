@@ -9,7 +9,7 @@ from jobledger.cli.parsing import parse_age
 
 Rule = tuple[str, float | None]
 
-_AGE = "Settled this long ago, as in 30d."
+_AGE = "Only jobs that settled at least this long ago, such as 30d."
 _STATE = "done, failed or cancelled. [default: done]"
 _SUBJECTS = (*options.SETTLED, "event_ids")
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}

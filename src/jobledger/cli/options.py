@@ -46,15 +46,28 @@ url_option = click.option(
     help="The database. [default: JOBLEDGER_URL]",
 )
 schema_option = click.option(
-    "--schema", default="jobledger", envvar="JOBLEDGER_SCHEMA", show_default=True, metavar="NAME"
+    "--schema",
+    default="jobledger",
+    envvar="JOBLEDGER_SCHEMA",
+    show_default=True,
+    metavar="NAME",
+    help="The ledger's schema.",
 )
 log_format_option = click.option(
-    "--log-format", default="text", type=click.Choice(["text", "json"]), show_default=True
+    "--log-format",
+    default="text",
+    type=click.Choice(["text", "json"]),
+    show_default=True,
+    help="The format of the log.",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 why_option = click.option("--why", metavar="TEXT", help="The reason, for the audit.")
 limit_option = click.option(
-    "--limit", default=50, type=click.IntRange(1, 2**31 - 2), show_default=True
+    "--limit",
+    default=50,
+    type=click.IntRange(1, 2**31 - 2),
+    show_default=True,
+    help="The most rows.",
 )
 dry_run_option = click.option("--dry-run", is_flag=True, help="Only count the jobs.")
 
@@ -62,7 +75,7 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="Only count the jo
 def names_option(
     *names: str, metavar: str = "NAME", help: str = ""
 ) -> Callable[[Command], Command]:
-    """It may be repeated, or list its values with commas."""
+    """An option that may be repeated, or list its values with commas."""
     return click.option(*names, multiple=True, callback=split_names, metavar=metavar, help=help)
 
 
@@ -109,7 +122,7 @@ def pass_app_ledger(explained: str) -> Callable[[Command], Command]:
 
 
 def ledger_for(app: str | None, url: str | None, schema: str) -> "jobledger.Ledger":
-    """The application's own, or else one that knows no tasks."""
+    """The ledger that `app` names, or without one a ledger that knows no tasks."""
     ledger = import_ledger(app, url) if app else jobledger.Ledger(url, schema)
     if schema not in ("jobledger", ledger.schema):
         raise click.UsageError(f"{app} has the schema {ledger.schema!r}; leave out --schema")
@@ -120,25 +133,34 @@ def filter_options(command: Command) -> Command:
     """Add the options that are the keywords of `Admin.jobs`. It goes below `pass_ledger`."""
 
     @names_option("--state", metavar="WORD", help=_STATE)
-    @names_option("--task")
-    @names_option("--queue")
-    @names_option("--cause", "--fingerprint", "fingerprint", metavar="ID", help="From `errors`.")
-    @click.option("--key", multiple=True, metavar="KEY")
-    @click.option("--event-id", multiple=True, metavar="ID")
-    @click.option("--batch", multiple=True, metavar="NAME")
-    @names_option("--group")
+    @names_option("--task", help="Jobs of this task. Repeat it, or use commas, for several.")
+    @names_option("--queue", help="Jobs in this queue.")
+    @names_option(
+        "--cause",
+        "--fingerprint",
+        "fingerprint",
+        metavar="ID",
+        help="Jobs of this cause in `errors`.",
+    )
+    @click.option("--key", multiple=True, metavar="KEY", help="Jobs with this key.")
+    @click.option("--event-id", multiple=True, metavar="ID", help="Jobs with this event ID.")
+    @click.option("--batch", multiple=True, metavar="NAME", help="Members of this batch.")
+    @names_option("--group", help="Jobs of this group.")
     @click.option("--parent", "parent_id", help="Started by this job.", **_ID)
     @click.option("--repair", "audit_id", help="Changed by this entry of `audit`.", **_ID)
     @click.option(
-        "--waiting-on", multiple=True, metavar="TEXT", help="How it starts, such as held."
+        "--waiting-on",
+        multiple=True,
+        metavar="TEXT",
+        help="Why a job waits, such as held or paused.",
     )
     @click.option("--arg", "args", help="An argument, at any depth.", **_PAIR)
     @click.option("--context", help="A value in the context.", **_PAIR)
-    @click.option("--has", help="A value in either.", **_PAIR)
+    @click.option("--has", help="A value in the arguments or the context.", **_PAIR)
     @click.option("--since", help=_SINCE, **_TIME)
     @click.option("--until", help="Settled or last failed before.", **_TIME)
-    @click.option("--accepted-since", **_TIME)
-    @click.option("--accepted-until", **_TIME)
+    @click.option("--accepted-since", help="Submitted since.", **_TIME)
+    @click.option("--accepted-until", help="Submitted before.", **_TIME)
     @functools.wraps(command)
     def with_filters(ledger: "jobledger.Ledger", batch: tuple[str, ...], **options: Any) -> None:
         options |= {name: options[name] or None for name in (*_LISTS, *_IDS)}
@@ -160,7 +182,7 @@ def _as_dict(pairs: tuple[tuple[str, str], ...]) -> dict[str, str] | None:
 
 
 def _module_at(given: Path) -> str:
-    """A file below this folder is imported from here, and any other from above its packages."""
+    """The file's module name: from this folder if it is below it, or else from its top package."""
     if not given.exists():
         raise click.UsageError(f"there is no file {given}")
     path = Path(os.path.abspath(given.parent if given.name == "__init__.py" else given))
@@ -194,7 +216,7 @@ def import_ledger(target: str, url: str | None) -> "jobledger.Ledger":
         others = [key for key, value in vars(module).items() if isinstance(value, jobledger.Ledger)]
         hint = f"; did you mean {name}:{others[0]}?" if others else ""
         raise click.UsageError(f"{name} has no Ledger named {attribute or 'ledger'!r}{hint}")
-    # It may set up what no task's module does: Sentry, logging, Django, a session's listeners.
+    # Child processes must import it too, since it may set up Sentry, logging or Django.
     ledger.include(name)
     if url:
         ledger.configure(url)

@@ -95,7 +95,7 @@ def print_faults(faults: "Iterable[jobledger.admin.FaultRow]") -> None:
 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Give a function of (done, total). From its first call, a terminal shows a bar."""
+    """Yield a function of (done, total). From its first call, a terminal shows a bar."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -116,14 +116,14 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int | None], None]]:
 
 @contextmanager
 def search_bar() -> Iterator[Callable[[float], None]]:
-    """Give an `on_search`. A terminal shows a bar while a search needs several statements."""
+    """Yield an `on_search`. A terminal shows a bar while a search needs several statements."""
     with ExitStack() as stack:
         update = stack.enter_context(progress_bar("Searching (Ctrl-C stops)"))
         yield lambda share: update(int(100 * share), 100) if share < 1 else stack.close()
 
 
 def log_to_stderr(level: str, format: str = "text") -> None:
-    # Late, so that the commands that do not log start quickly.
+    # Imported here, so that the commands that do not log start quickly.
     from jobledger import logging
 
     logging.log_to_stderr(level, format)

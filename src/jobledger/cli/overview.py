@@ -10,14 +10,14 @@ from jobledger.cli import options, output
 from jobledger.cli.parsing import parse_age
 
 _skip_option = click.option(
-    "--skip", default=0, type=click.IntRange(0), help="Start after so many."
+    "--skip", default=0, type=click.IntRange(0), help="Skip this many rows."
 )
 _TIMES = "wait_p50 wait_p95 wait_p99 run_p50 run_p95 run_p99 earlier_run_p95"
 
 
 @click.command()
-@options.names_option("--task")
-@options.names_option("--queue")
+@options.names_option("--task", help="Only in this task.")
+@options.names_option("--queue", help="Only in this queue.")
 @options.limit_option
 @_skip_option
 @options.pass_ledger
@@ -38,7 +38,13 @@ def errors(
 
 @click.command()
 @click.argument("task", required=False)
-@click.option("--last", default="1h", type=parse_age, metavar="AGE", help="Up to 7d. [default: 1h]")
+@click.option(
+    "--last",
+    default="1h",
+    type=parse_age,
+    metavar="AGE",
+    help="The period, up to 7d. [default: 1h]",
+)
 @options.pass_ledger
 def tasks(ledger: "jobledger.Ledger", as_json: bool, task: str | None, last: float) -> None:
     """Show each task's wait and run times, or one task's over time."""
@@ -83,7 +89,9 @@ def faults(
 
 
 @click.command()
-@click.option("--job", "job_id", type=options.JOB_ID, metavar="ID")
+@click.option(
+    "--job", "job_id", type=options.JOB_ID, metavar="ID", help="Only repairs of this job."
+)
 @click.option("--action", metavar="NAME", help="Such as retry.")
 @click.option("--who", metavar="NAME", help="A person, or a database role.")
 @options.limit_option

@@ -1,3 +1,5 @@
+"""The command `recover`."""
+
 from collections import Counter
 from typing import Any
 
@@ -24,15 +26,17 @@ _ACTION_TEXTS = {
 @click.option("--apply", is_flag=True, help="Do it. Without this, nothing changes.")
 @click.option("--fail", is_flag=True, help="Fail the jobs instead of running them again.")
 @click.option("--held", is_flag=True, help='Include jobs of tasks with on_crash="hold".')
-@names_option("--incarnation", "incarnations", metavar="ID")
-@names_option("--task", "tasks")
+@names_option(
+    "--incarnation", "incarnations", metavar="ID", help="Only the runs of this relay or agent."
+)
+@names_option("--task", "tasks", help="Only the runs of this task.")
 @click.option(
     "--since", type=parse_time, metavar="WHEN", help="Runs started since: 2h, or an ISO time."
 )
 @click.option("--until", type=parse_time, metavar="WHEN", help="Runs started before.")
 @why_option
 def recover(ledger: "jobledger.Ledger", as_json: bool, apply: bool, **options: Any) -> None:
-    """Show what dead relays left, or rerun or fail it."""
+    """Show the jobs that dead relays left. With --apply, rerun or fail them."""
     given = {name: value for name, value in options.items() if value != ()}
     ledger.admin.check_names(task=given.get("tasks"))
     recovery = ledger.admin.recovery(who=user_name(), **given)

@@ -1,3 +1,5 @@
+"""The command `relay`."""
+
 import gc
 import logging
 import os
@@ -22,14 +24,23 @@ _DURATION: dict[str, Any] = {"type": parse_seconds, "metavar": "DURATION", "show
 @url_option
 @names_option("--queue", "queues", help="Serve only these queues.")
 @click.option("--concurrency", type=int, help="Runs at once, for each kind of worker.")
-@click.option("--lease", default="15s", help="This much silence means death.", **_DURATION)
-@click.option("--grace", default="20s", help="The time to finish in at SIGTERM.", **_DURATION)
+@click.option(
+    "--lease",
+    default="15s",
+    help="If the relay is silent this long, others take over its jobs.",
+    **_DURATION,
+)
+@click.option(
+    "--grace", default="20s", help="How long running jobs get to finish after SIGTERM.", **_DURATION
+)
 @click.option("--db-connections", default=10, show_default=True, help="Connections for run.db.")
 @click.option(
     "--max-jobs-per-child", type=int, metavar="N", help="Replace a child process after N jobs."
 )
 @click.option(
-    "--max-memory-per-child", metavar="SIZE", help="Replace one that is larger, such as 500MB."
+    "--max-memory-per-child",
+    metavar="SIZE",
+    help="Replace a child process that uses more, such as 500MB.",
 )
 @click.option("--reload", is_flag=True, help="Restart when a Python file here changes.")
 @click.option("--until-idle", is_flag=True, help="Exit when idle; with 1 if a job failed.")
@@ -56,7 +67,7 @@ def relay(
     ledger = import_ledger(target, url)
     log_to_stderr(log_level.upper(), log_format)
     if gc.get_threshold()[0] == 700:
-        # Python 3.13's own. With less, a claim's jobs look old, and cause full collections.
+        # Python 3.13's default. At 700, one claim's objects are enough to cause full collections.
         gc.set_threshold(2000)
     began = perf_counter()
     ledger.relay(**options).run(until_idle=until_idle, exiting=True)
@@ -69,7 +80,7 @@ def relay(
 
 
 def _count_failures(admin: "jobledger.admin.Admin", seconds: float) -> int:
-    """Among the tasks and queues that this process has served, in its last seconds."""
+    """Count the jobs that failed in the last `seconds`, in this process's tasks and queues."""
     since, me = admin.now() - timedelta(seconds=seconds), (socket.gethostname(), os.getpid())
     for row in admin.incarnations(cleared=1000):
         if (row.host, row.pid) == me and row.started_at >= since - timedelta(seconds=1):

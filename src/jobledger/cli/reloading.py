@@ -14,13 +14,13 @@ import click
 
 log = logging.getLogger("jobledger.relay")
 
-# Tells the child that it is the relay, and the ID of the process that watches.
+# Set for the child, to the watcher's process ID.
 WATCHER = "JOBLEDGER_WATCHER"
 _TICK = 0.1
 
 
 def is_watched() -> bool:
-    """Whether this is the child. If so, it stops when the watcher is gone."""
+    """Whether this process is the watcher's child. If so, it stops once the watcher is gone."""
     if not (watcher := os.environ.pop(WATCHER, "")):
         return False
 
@@ -34,7 +34,7 @@ def is_watched() -> bool:
 
 
 class Watcher:
-    """It imports none of the application, so no error there can end it."""
+    """Restarts the relay at each change. It imports none of the application, which may raise."""
 
     def __init__(self) -> None:
         self._relay: subprocess.Popen[bytes] | None = None
@@ -95,7 +95,7 @@ class Watcher:
             self._relay = None
 
     def _on_signal(self, *_: object) -> None:
-        """The first is passed on by the loop. Any more cut the grace short, as without --reload."""
+        """At the first signal, the loop stops the relay. A second one cuts its grace short."""
         if self._stopping and self._relay:
             self._relay.terminate()
         self._stopping = True

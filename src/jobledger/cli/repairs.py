@@ -12,14 +12,17 @@ import jobledger
 from jobledger.cli import options, output
 from jobledger.cli.parsing import parse_object, parse_pair
 
-# Answers that mean that a job or key which was named has not been repaired.
+# If the job or key that the user named gets one of these answers, the command exits with 1.
 _REFUSALS = {"not_found", "already_settled", "stale", "not_held"}
 _STALE = "It has changed since you looked, so nothing was done. Look again."
 
 _ids_argument = click.argument("job_ids", metavar="[ID]...", type=options.JOB_ID, nargs=-1)
 _yes_option = click.option("--yes", "-y", is_flag=True, help="In a terminal, do not ask first.")
 _revision_option = click.option(
-    "--revision", type=options.JOB_ID, metavar="N", help="Only if the job is still at this one."
+    "--revision",
+    type=options.JOB_ID,
+    metavar="N",
+    help="Only if the job is still at this revision.",
 )
 _task_option = click.option("--task", metavar="NAME", help="One task, in place of a queue.")
 
@@ -46,9 +49,20 @@ def cancel(ledger: "jobledger.Ledger", revision: int | None, **given: Any) -> No
 @_ids_argument
 @options.pass_app_ledger("Check new arguments by the task's annotations.")
 @options.filter_options
-@click.option("--args", "new_args", type=parse_object, metavar="JSON", help="All new arguments.")
 @click.option(
-    "--set", "changes", multiple=True, type=parse_pair, metavar="NAME=VALUE", help="One of them."
+    "--args",
+    "new_args",
+    type=parse_object,
+    metavar="JSON",
+    help="Replace all of the job's arguments.",
+)
+@click.option(
+    "--set",
+    "changes",
+    multiple=True,
+    type=parse_pair,
+    metavar="NAME=VALUE",
+    help="Replace one argument.",
 )
 @click.option("--from-step", metavar="NAME", help="Run this step and the later ones again.")
 @_revision_option
@@ -95,7 +109,7 @@ def retry(
 def release_key(
     ledger: "jobledger.Ledger", as_json: bool, key: str, why: str | None, **seen: Any
 ) -> None:
-    """Let a held key go on without the job that holds it."""
+    """Let a held key go on to its next job."""
     _print_answer("key", key, ledger.admin.release_key(key, **seen, **_audit(why)), as_json)
 
 
@@ -114,7 +128,7 @@ def declare_dead(
 @click.command()
 @click.argument("queue", required=False)
 @_task_option
-@click.option("--new", is_flag=True, help="It is not known yet.")
+@click.option("--new", is_flag=True, help="Allow a name that the ledger does not know yet.")
 @options.why_option
 @options.pass_ledger
 def pause(
@@ -152,7 +166,7 @@ def _only_job(
 
 
 def _read_value(text: str, old: Any) -> Any:
-    """JSON if it can be, unless the old value is text: a postcode of 01234 must stay one."""
+    """Parse the text as JSON, unless the old value is a string: a postcode of 12345 stays one."""
     if not isinstance(old, str):
         with suppress(ValueError):
             return json.loads(text)

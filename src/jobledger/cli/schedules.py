@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 import jobledger
-from jobledger.cli.options import pass_app_ledger, pass_ledger, user_name, why_option
+from jobledger.cli.options import limit_option, pass_app_ledger, pass_ledger, user_name, why_option
 from jobledger.cli.output import as_text, escape, print_json, print_table
 from jobledger.cli.parsing import parse_age, parse_object
 
@@ -19,7 +19,7 @@ def schedules() -> None:
 @schedules.command("list")
 @click.argument("prefix", default="")
 @click.option("--after", metavar="NAME", help="Start after this name.")
-@click.option("--limit", default=50, type=click.IntRange(1, 2**31 - 2), show_default=True)
+@limit_option
 @pass_ledger
 def list_schedules(
     ledger: "jobledger.Ledger", as_json: bool, prefix: str, after: str | None, limit: int
@@ -62,16 +62,27 @@ def show(ledger: "jobledger.Ledger", as_json: bool, name: str) -> None:
 @click.argument("task")
 @click.option("--cron", metavar="LINE", help="Such as '30 3 * * mon-fri' or @daily.")
 @click.option("--every", type=parse_age, metavar="AGE", help="In place of --cron, such as 15m.")
-@click.option("--tz", default="UTC", metavar="ZONE", show_default=True, help="For --cron.")
+@click.option(
+    "--tz", default="UTC", metavar="ZONE", show_default=True, help="The time zone of --cron."
+)
 @click.option("--args", type=parse_object, metavar="JSON", help="The arguments, by name.")
-@click.option("--context", type=parse_object, metavar="JSON")
-@click.option("--queue", metavar="NAME")
-@click.option("--key", metavar="KEY")
-@click.option("--on-busy", type=click.Choice(["queue", "reject", "replace", "coalesce"]))
-@click.option("--priority", type=int)
-@click.option("--group", metavar="NAME")
-@click.option("--expires", type=parse_age, metavar="AGE", help="Cancel a job that starts later.")
-@click.option("--new", is_flag=True, help="The task or the queue is not known yet.")
+@click.option("--context", type=parse_object, metavar="JSON", help="Each job's context.")
+@click.option("--queue", metavar="NAME", help="Use this queue in place of the task's own.")
+@click.option("--key", metavar="KEY", help="Each job's key.")
+@click.option(
+    "--on-busy",
+    type=click.Choice(["queue", "reject", "replace", "coalesce"]),
+    help="What to do if the key is in use.",
+)
+@click.option("--priority", type=int, help="Higher starts first.")
+@click.option("--group", metavar="NAME", help="Each job's group.")
+@click.option(
+    "--expires",
+    type=parse_age,
+    metavar="AGE",
+    help="Cancel a job that has not started within this time.",
+)
+@click.option("--new", is_flag=True, help="Allow a task or queue that is not known yet.")
 @why_option
 @pass_app_ledger("Check the arguments by the task's annotations.")
 def put(

@@ -1,3 +1,5 @@
+"""The command `serve`."""
+
 import os
 import resource
 import secrets
@@ -21,7 +23,7 @@ PORT = click.IntRange(0, 65535)
 @url_option
 @schema_option
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option("--port", default=8000, type=PORT, show_default=True, help="0 takes a free one.")
+@click.option("--port", default=8000, type=PORT, show_default=True, help="0 picks a free port.")
 @click.option("--prefix", default="", metavar="PATH", help="Serve under this path, such as /ops.")
 @log_format_option
 def serve(
@@ -61,7 +63,7 @@ def serve(
         app,
         log_config=None,
         log_level="warning",
-        # A URL may hold keys, event IDs or a token that someone pasted there.
+        # A URL may contain keys, event IDs or a token that someone pasted there.
         access_log=False,
         server_header=False,
         ws="none",

@@ -1,3 +1,5 @@
+"""The command `status`."""
+
 import time
 from contextlib import suppress
 
@@ -10,9 +12,13 @@ from jobledger.cli.parsing import parse_seconds
 
 
 @click.command()
-@click.option("--watch", is_flag=True, help="Look again until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Refresh until Ctrl-C.")
 @click.option(
-    "--interval", default=2.0, type=parse_seconds, metavar="DURATION", help="[default: 2s]"
+    "--interval",
+    default=2.0,
+    type=parse_seconds,
+    metavar="DURATION",
+    help="For --watch. [default: 2s]",
 )
 @options.json_option
 @databases.pass_ledgers

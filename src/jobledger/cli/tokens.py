@@ -1,3 +1,5 @@
+"""The commands that create, list and revoke tokens."""
+
 import click
 
 import jobledger
@@ -24,7 +26,7 @@ def token() -> None:
     "tasks",
     multiple=True,
     metavar="NAME",
-    help="Hold submit, agent and signal to this task. Repeatable.",
+    help="Limit submit, agent and signal to this task. Repeatable.",
 )
 @why_option
 @pass_ledger

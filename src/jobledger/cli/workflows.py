@@ -54,9 +54,15 @@ def send(
 
 @click.command()
 @click.argument("job_id", metavar="ID", type=JOB_ID)
-@click.option("--only", type=click.Choice(RELATIONS))
+@click.option("--only", type=click.Choice(RELATIONS), help="Show only these related jobs.")
 @click.option("--after", type=click.IntRange(0), metavar="ID", help="With --only: the next page.")
-@click.option("--limit", default=TREE_JOBS, type=click.IntRange(1), show_default=True)
+@click.option(
+    "--limit",
+    default=TREE_JOBS,
+    type=click.IntRange(1),
+    show_default=True,
+    help="The most jobs in a branch.",
+)
 @pass_ledger
 def tree(
     ledger: "jobledger.Ledger",

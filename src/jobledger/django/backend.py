@@ -27,9 +27,9 @@ from jobledger.options import TaskOptions, rules_from
 from jobledger.relay.execution import Execution
 from jobledger.run import Run, current_run
 
-# Django has its own names for the other two.
+# Django has its own options for the queue and the priority.
 _OPTIONS = [name for name in TaskOptions.__annotations__ if name not in ("queue", "priority")]
-# Django's tasks fail at their first error. A crash is no error of theirs.
+# As with Django's own backends, the first error fails a task. After a crash it runs again.
 _DEFAULTS = {"max_attempts": 1, "on_crash": "rerun"}
 
 # Lets `@task(...)` take the ledger's options.
@@ -42,19 +42,24 @@ LedgerTask: Any = make_dataclass(
     kw_only=True,
 )
 
-# By their paths: Django's task, and the ledger's.
+# For each function's path: Django's task, and the ledger's.
 _declared: dict[str, tuple[Any, Any]] = {}
 _running_result: ContextVar[Any] = ContextVar("jobledger_task_result", default=None)
 
 
 class LedgerBackend(framework.BaseTaskBackend):
-    """For the setting TASKS. Its OPTIONS are the ledger's task options, as defaults."""
+    """A backend for `django.tasks`. `enqueue` joins the open `atomic`; `manage.py relay` runs it.
+
+    Its OPTIONS are defaults for the ledger's task options.
+
+        TASKS = {"default": {"BACKEND": "jobledger.django.LedgerBackend"}}
+    """
 
     task_class = LedgerTask
     supports_defer = supports_async_task = supports_get_result = supports_priority = True
 
     def validate_task(self, task: Any) -> None:
-        """Django calls this as it makes each task, which is when a relay learns of it."""
+        """Check the task and declare it on the ledger. Django calls this for each new task."""
         checked = task
         if isinstance(task.run_after, timedelta):
             # Django documents a timedelta here, but its own check takes only a datetime.
@@ -68,6 +73,7 @@ class LedgerBackend(framework.BaseTaskBackend):
                 raise framework.InvalidTask(f"{task.module_path}: {error}") from None
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+        """Submit a job, in the open `atomic` if there is one, and return its TaskResult."""
         self.validate_task(task)
         now, run_after = datetime.now(UTC), task.run_after
         stored = json.loads(json.dumps(framework.normalize_json({"args": args, "kwargs": kwargs})))
@@ -84,6 +90,7 @@ class LedgerBackend(framework.BaseTaskBackend):
         return result
 
     def get_result(self, result_id: str) -> Any:
+        """Return the TaskResult of the job with this ID. Raises TaskResultDoesNotExist."""
         text, job = str(result_id), None
         if text.isascii() and text.isdigit() and len(text) < 20 and int(text) <= MAX_ID:
             # In the open transaction, if any, so that it finds a job that was just enqueued.
@@ -96,6 +103,7 @@ class LedgerBackend(framework.BaseTaskBackend):
         return task_results.stored_result(task, int(text), job)
 
     def check(self, **kwargs: Any) -> list[Any]:
+        """Report, as system checks, that the app is not installed or that OPTIONS are wrong."""
         if not apps.is_installed("jobledger.django"):
             hint = "Add 'jobledger.django' to INSTALLED_APPS."
             message = f"Nothing would run the tasks of TASKS[{self.alias!r}]."
@@ -108,7 +116,7 @@ class LedgerBackend(framework.BaseTaskBackend):
 
 
 def declare_tasks_in(modules: Iterable[ModuleType]) -> None:
-    """Those of other backends too, since `using(backend=...)` can send any task here."""
+    """Declare other backends' tasks too, since `using(backend=...)` can send any task here."""
     for module in modules:
         for value in list(vars(module).values()):
             if issubclass(type(value), base.Task) and value.module_path not in _declared:
@@ -143,7 +151,7 @@ def _task_for(path: str, queue: str, priority: int, stored: dict[str, Any]) -> A
 
 
 def _run(stored: dict[str, Any]) -> Any:
-    """An async task is called from here too, so that its queries come back to this transaction."""
+    """The handler of every task. Django awaits an async one, whose queries run on this thread."""
     run, claim = current_run(), cast(Execution, running.get()).claims[0]
     task = _task_for(run.task, run.queue, -claim.rank, stored)
     runs = [{"outcome": None, "started_at": datetime.now(UTC)}]
@@ -166,7 +174,7 @@ def _run(stored: dict[str, Any]) -> Any:
 
 @ledger.middleware
 def django_task_finished(run: Run) -> Iterator[None]:
-    """The signal follows the commit, or the error that has failed the job."""
+    """Send `task_finished` after the commit, or after the error that has failed the job."""
     try:
         yield
     except BaseException as error:

@@ -27,7 +27,7 @@ def read_setting() -> dict[str, Any]:
 
 
 def connection_settings() -> dict[str, str]:
-    """For libpq. They are read again whenever a connect fails, so a password may rotate."""
+    """The libpq settings. They are read again after a failed connect, so a password may rotate."""
     wrapper = connections.create_connection(DEFAULT_DB_ALIAS)
     if wrapper.vendor != "postgresql":
         raise InvalidRequest(

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 _WRITE = re.compile(r"\s*(insert|update|delete|merge|truncate)\b", re.IGNORECASE)
 
-# Whether the run has committed, and these are its `on_commit` callbacks.
+# True while a run's `on_commit` callbacks are being called.
 in_callbacks = ContextVar("jobledger_in_callbacks", default=False)
 _handlers_thread = ContextVar("jobledger_handlers_thread", default=0)
 
@@ -34,15 +34,18 @@ class DjangoHost:
         self._new_wrappers: Any = None
 
     def enter_run(self) -> bool:
-        """Returns whether its handler is async."""
+        """Prepare Django for the run. Returns whether its handler is async."""
         _handlers_thread.set(threading.get_ident())
         if self._new_wrappers is None:
             self._route_connections()
         return cast(Execution, running.get()).spec.is_async
 
     def _route_connections(self) -> None:
-        """Django finds a connection by the thread. A run's must be found by the context, which
-        its steps change and its threads copy. Processes that run no job are left as they are."""
+        """Make Django look for the run's connection by context, not by thread.
+
+        Steps change the context, and a handler's threads copy it. This is done at the first run, so
+        a process that runs no job is left unchanged.
+        """
         from jobledger.django.run_wrapper import ScopeWrappers
 
         handler_class: Any = type(connections)
@@ -60,8 +63,10 @@ class DjangoHost:
 
     @staticmethod
     def _scope_in(execution: Execution) -> Scope | None:
-        """None for what follows the commit. A thread that outlives its run stays in it, and is
-        refused."""
+        """The run or step that a query belongs to, or None after the commit.
+
+        A thread that outlives its run still gets that run, which refuses its queries.
+        """
         if in_callbacks.get() or (
             execution.closed and _handlers_thread.get() == threading.get_ident()
         ):
@@ -123,8 +128,10 @@ class DjangoHost:
         return async_to_sync(awaited)
 
     async def enclose(self, called: Awaitable[T]) -> T:
-        """Each has its own thread for `sync_to_async`, as a request has. On a shared one, a query
-        that waits for a lock would stop the run that holds it."""
+        """Give each handler or step its own thread for `sync_to_async`, as a request has.
+
+        On a shared thread, a query that waits for a lock would block the run that has the lock.
+        """
         thread = _LazyThread(max_workers=1, thread_name_prefix="jobledger-django")
         try:
             async with ThreadSensitiveContext(executor=thread):
@@ -160,7 +167,7 @@ def _in_transaction(wrapper: Any) -> bool:
 
 
 def close_connections() -> None:
-    """This thread's ordinary ones, as at the end of a request. A test's stay open."""
+    """Close this thread's ordinary connections, as after a request. A test's stays open."""
     for wrapper in connections.all(initialized_only=True):
         if not wrapper.in_atomic_block:
             wrapper.close()

@@ -52,7 +52,7 @@ def _on_connection(connection: Any, **_: Any) -> None:
         ledger.close()
     elif connection.alias == DEFAULT_DB_ALIAS and not connection.in_atomic_block:
         if _followed != _place():
-            # The test runner has changed to its own database, and says so in no other way.
+            # The test runner has switched to its own database. Django has no signal for that.
             _followed[:] = _place()
             ledger.configure(_source)
         if refuse_stray_write not in connection.execute_wrappers:
@@ -60,7 +60,7 @@ def _on_connection(connection: Any, **_: Any) -> None:
 
 
 def migrate(using: str = DEFAULT_DB_ALIAS, **_: Any) -> None:
-    """Before Django's own migrations, since one of those may submit jobs."""
+    """Migrate the ledger before Django's own migrations, since one of those may submit jobs."""
     if using == DEFAULT_DB_ALIAS:
         with closing(Ledger(cast(Any, configuration.connection_settings()), ledger.schema)) as own:
             own._database.migrate(configuration.owner_role())

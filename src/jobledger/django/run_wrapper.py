@@ -1,4 +1,4 @@
-"""The connection that Django's ORM gets in a run or a step: it works in that one's transaction."""
+"""The connection that Django's ORM gets in a run or a step, which works in their transaction."""
 
 import asyncio
 import contextvars
@@ -24,17 +24,17 @@ from jobledger.relay.execution import Execution, Scope, inner_scope
 
 log = logging.getLogger("jobledger.run")
 
-MAX_WAIT_FOR_TURN = 60.0
+MAX_LOCK_WAIT = 60.0
 
 
-class _Turn:
-    """Threads share the transaction, so one's savepoint would also undo what another wrote."""
+class _ConnectionLock:
+    """Threads share the transaction, so one's savepoint would also undo another's writes."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
 
     def __enter__(self) -> None:
-        if not self._lock.acquire(timeout=MAX_WAIT_FOR_TURN):
+        if not self._lock.acquire(timeout=MAX_LOCK_WAIT):
             raise LedgerError(
                 "another thread of this run keeps its connection, in a statement, in atomic() or "
                 "until savepoint_commit(); do not wait there for a thread's queries"
@@ -45,12 +45,12 @@ class _Turn:
 
 
 class ScopeWrappers:
-    """Those of one run or step. Each thread has its own, as Django expects."""
+    """The Django connections of one run or step. Each thread has its own, as Django expects."""
 
     def __init__(self, execution: Execution, scope: Scope) -> None:
         self._execution, self._scope = execution, scope
         self._by_thread: dict[threading.Thread, RunWrapper] = {}
-        self.turn = _Turn()
+        self.lock = _ConnectionLock()
         self.is_connected = False
         self._connection: Connection
         self._rollbacks: RollbackWatch | None = None
@@ -68,7 +68,7 @@ class ScopeWrappers:
 
     @property
     def is_in_use(self) -> bool:
-        """Whether a submit must go through Django, which may yet undo it."""
+        """Whether a submit must go through Django's connection, so that `atomic` can undo it."""
         return self.is_connected or any(w.savepoint_ids for w in list(self._by_thread.values()))
 
     def check_open(self) -> None:
@@ -97,7 +97,7 @@ class ScopeWrappers:
         opened.borrower, self.is_connected = self, True
         lent = opened.lend(execution.loop, params["context"], params["cursor_factory"])
         self._connection = opened.connection()
-        lent.lock = self.turn  # type: ignore[assignment]
+        lent.lock = self.lock  # type: ignore[assignment]
         return lent
 
     def guard_callback(self, function: Any) -> Callback:
@@ -148,7 +148,7 @@ class ScopeWrappers:
 
 
 class _Borrowing(DatabaseWrapper):
-    """It comes after the project's own backend, whose `get_new_connection` may add to it."""
+    """The last base class, so that the project's own backend can extend `get_new_connection`."""
 
     scope: ScopeWrappers
 
@@ -159,7 +159,7 @@ class _Borrowing(DatabaseWrapper):
 
 
 class RunWrapper(DatabaseWrapper):
-    """It is inside an outermost `atomic` from the start, and connects at its first query."""
+    """A connection that starts inside an `atomic`, and connects at its first query."""
 
     pool = None
     # The class of Django's own wrappers.
@@ -168,8 +168,8 @@ class RunWrapper(DatabaseWrapper):
     def __init__(self, settings: dict[str, Any], scope: ScopeWrappers) -> None:
         super().__init__(settings)
         self.scope = scope
-        # Its open savepoints. Each holds the turn once.
-        self._held: list[str] = []
+        # Its open savepoints. Each has acquired the scope's lock once.
+        self._open_savepoints: list[str] = []
         self.in_atomic_block, self.atomic_blocks = True, [transaction.atomic()]
 
     @async_unsafe
@@ -196,31 +196,31 @@ class RunWrapper(DatabaseWrapper):
         super().set_rollback(rollback)
 
     def savepoint(self) -> Any:
-        with self.scope.turn:
-            self._held.append(sid := super().savepoint())
-            self.scope.turn.__enter__()
+        with self.scope.lock:
+            self._open_savepoints.append(sid := super().savepoint())
+            self.scope.lock.__enter__()
         return sid
 
     def savepoint_commit(self, sid: str) -> None:
         super().savepoint_commit(sid)
-        self._give_turn_back(sid)
+        self._release_lock(sid)
 
     def savepoint_rollback(self, sid: str) -> None:
-        """The savepoint stays, and `atomic` goes on to commit it, unless this fails."""
+        """Keep the lock, since `atomic` goes on to release the savepoint, unless this fails."""
         try:
             super().savepoint_rollback(sid)
         except BaseException:
-            self._give_turn_back(sid)
+            self._release_lock(sid)
             raise
 
-    def _give_turn_back(self, sid: str) -> None:
-        """Postgres also ends the savepoints that came after it."""
-        while sid in self._held:
-            self._held.pop()
-            self.scope.turn.__exit__()
+    def _release_lock(self, sid: str) -> None:
+        """Release it for this savepoint and for the later ones, which Postgres has also ended."""
+        while sid in self._open_savepoints:
+            self._open_savepoints.pop()
+            self.scope.lock.__exit__()
 
     def chunked_cursor(self) -> Any:
-        """An iterator that was left unfinished closes its cursor whenever it is collected."""
+        """An unfinished iterator closes its cursor when it is collected, perhaps after the run."""
         wrapped, lent = super().chunked_cursor(), self.connection
         cursor = wrapped.cursor
 

@@ -19,8 +19,13 @@ from jobledger.django.project import ledger
 
 
 def dashboard(access: Callable[[Any], str | Collection[str] | None] = lambda user: "repair") -> Any:
-    """For `path("jobs/", dashboard())`. It admits active staff, and `access` says what each of them
-    may do: one or several of a token's accesses, or None for nothing."""
+    """Return the dashboard's URLs, for active staff users. Needs the extra `web`.
+
+    `access(user)` returns what that user may do: one or several of a token's accesses, or None to
+    refuse. By default all staff may repair jobs and see their arguments.
+
+        urlpatterns = [path("jobs/", dashboard())]
+    """
 
     @csrf_exempt  # The dashboard guards its own forms.
     @transaction.non_atomic_requests
@@ -41,7 +46,7 @@ def dashboard(access: Callable[[Any], str | Collection[str] | None] = lambda use
 
 @cache
 def _app() -> Any:
-    # Late: every process of the project imports its URLs.
+    # Imported here, since every process of the project imports its URLs and few serve this view.
     from jobledger.web import User, create_dashboard
 
     secret = salted_hmac("jobledger.django", "dashboard", algorithm="sha256").hexdigest()
@@ -84,7 +89,7 @@ async def _respond(scope: dict[str, Any], body: bytes, is_asgi: bool) -> Any:
 
     await _app()(scope | {UNSENT: unsent}, received.get, send)
     for page in unsent:
-        # Django reads the other kind of iterator to its end before it sends anything.
+        # Django streams only an async iterator under ASGI, and only a plain one under WSGI.
         pieces = page.apieces() if is_asgi else page.pieces()
         return StreamingHttpResponse(pieces, headers=dict(page.headers))
     response.url = response.get("Location")  # As Django's own redirects have.

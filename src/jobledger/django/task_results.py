@@ -39,9 +39,9 @@ def as_django_time(moment: datetime | str | None) -> datetime | None:
 def new_result(
     task: Any, job_id: int, stored: dict[str, Any], enqueued_at: Any, runs: list[dict[str, Any]]
 ) -> Any:
-    """That of a job which has not settled. `stored` is the job's arguments."""
+    """The TaskResult of a job that has not settled. `stored` is the job's arguments."""
     ended = [run for run in runs if run["outcome"]]
-    # Django counts attempts by these, and the run that follows a wait goes on with the same one.
+    # Django counts attempts by `worker_ids`. A run that resumes after a wait is no new attempt.
     attempts = [run for run in ended if run["outcome"] != "suspended" or run is runs[-1]]
     return base.TaskResult(
         task=task,

@@ -12,12 +12,12 @@ from jobledger.engine.store import Store, running
 
 
 def is_testing() -> bool:
-    """Django's test environment makes this outbox."""
+    """Whether Django's test environment is set up, which is what creates `mail.outbox`."""
     return hasattr(mail, "outbox")
 
 
 def _is_in_test_case() -> bool:
-    """Whether the outermost `atomic` is a TestCase's: only that kind admits a durable one."""
+    """Whether the outermost `atomic` is a TestCase's. Only that allows a durable one inside."""
     if not (blocks := connection.atomic_blocks):
         return False
     connection.atomic_blocks = blocks[:1]
@@ -42,7 +42,7 @@ class InsideTestCase:
             return False
         with suppress(RuntimeError):
             asyncio.get_running_loop()
-            return True  # Only the test's thread can tell.
+            return True  # Only the test's own thread can tell, so `run` decides there.
         return _is_in_test_case()
 
     def run(self, operation: Operation[T]) -> T:

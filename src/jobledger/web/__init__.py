@@ -19,7 +19,13 @@ __all__ = ["User", "create_app", "create_dashboard"]
 
 
 def create_app(ledger: Ledger, token: str | None = None) -> Starlette:
-    """The ASGI app of `jobledger serve`. Without `token`, it reads JOBLEDGER_TOKEN."""
+    """Make the ASGI app of `jobledger serve`: the dashboard, `/metrics`, `/health` and `/api`.
+
+    `token` has full access, and is JOBLEDGER_TOKEN by default. Raises InvalidRequest if there is
+    none, or if it has under 16 characters.
+
+        app.mount("/jobs", create_app(ledger))
+    """
     tokens = Tokens(ledger, token)
     api, monitoring = Api(ledger, tokens), Monitoring(ledger.admin, tokens)
     dashboard = Dashboard(ledger, TokenSignIn(tokens))
@@ -33,10 +39,13 @@ def create_dashboard(
     secret: str,
     sign_in_url: str | None = None,
 ) -> Starlette:
-    """The dashboard alone, behind your own sign-in. It takes no token and needs no lifespan.
+    """Make the dashboard alone, behind your own sign-in. It takes no token and needs no lifespan.
 
-    `user`, plain or async, says who sent a request. For None, the browser goes to `sign_in_url`
-    with the page in `next`, or else is refused. `secret` signs forms and cookies.
+    `user(request)`, plain or async, returns a `User`, or None for a stranger. A stranger is sent to
+    `sign_in_url`, with the page in `next`, or else gets 403. `secret` signs forms and cookies: give
+    every process the same one, of 16 characters or more.
+
+        app.mount("/jobs", create_dashboard(ledger, find_user, secret=SECRET_KEY))
     """
     return _app_of(Dashboard(ledger, HostSignIn(user, secret, sign_in_url)))
 

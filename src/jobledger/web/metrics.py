@@ -62,7 +62,9 @@ class Metrics:
         yield _histogram("run_seconds", "From a run's start to its end.", timed)
 
     def _of_the_ledger(self) -> Iterator[Metric]:
-        late = _gauge("schedule_overdue_seconds", "How late the latest schedule is.", "task")
+        late = _gauge(
+            "schedule_overdue_seconds", "How late a task's most overdue schedule is.", "task"
+        )
         for task, overdue in self._admin.overdue_schedules().items():
             late.add_metric([task], overdue.total_seconds())
         faults = _gauge("faults", "Things that wait for an operator.", "kind")

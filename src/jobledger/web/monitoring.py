@@ -44,7 +44,7 @@ class Monitoring:
         return Response(text, media_type="text/plain; version=0.0.4")
 
     def _health(self, request: Request) -> Response:
-        """Anyone may learn whether a relay works. Names and errors take the token."""
+        """Anyone may ask whether a relay works. Only a token gets hosts and errors."""
         params, refusal = request.query_params, self._refusal(request)
         if params and refusal:
             return refusal

@@ -13,8 +13,11 @@ _PREFIX = re.compile(r"(/(?!\.\.?(/|$))[\w.~-]+)*", re.ASCII)
 
 
 def is_https(request: Request) -> bool:
-    """Whether the browser speaks TLS. Any sender is believed: a lie only makes its own cookie
-    stricter, so the proxy's address needs no setting."""
+    """Whether the browser uses TLS.
+
+    The headers are trusted from any sender, since a false one only makes that sender's cookie
+    stricter.
+    """
     headers = request.headers
     return (
         request.scope.get("scheme") == "https"

@@ -1,4 +1,4 @@
-"""Which token a request holds, and what that token may do."""
+"""Which token a request carries, and what that token may do."""
 
 import asyncio
 import hmac
@@ -35,7 +35,7 @@ def check_access(access: str | Iterable[str]) -> frozenset[str]:
 
 
 class Token(NamedTuple):
-    """`name` and `digest` are empty for the server's own. With no `tasks`, it reaches them all."""
+    """The server's own token has an empty `name` and `digest`. `tasks` is None for every task."""
 
     name: str
     access: frozenset[str]
@@ -81,15 +81,18 @@ def bearer_of(headers: Mapping[str, str]) -> str:
 
 
 class Tokens:
-    """Looks tokens up, and remembers each for a moment. It has a connection and a thread of its
-    own, so that requests which fill the pool cannot hold up an agent's heartbeat."""
+    """Looks tokens up, and caches each for a moment.
+
+    It has its own connection and thread, so that requests which fill the pool cannot delay an
+    agent's heartbeat.
+    """
 
     def __init__(self, ledger: Ledger, own_token: str | None) -> None:
         self.own_secret, self._database = check_token(own_token), ledger._database
         self._known: dict[bytes, tuple[Token, float]] = {}
         self._thread = ThreadPoolExecutor(1, "jobledger-tokens")
         self._connection: LedgerConnection | None = None
-        # After a failure, those who have queued up behind it fail at once.
+        # After a failed lookup, the queued ones fail at once, and do not each wait for a timeout.
         self._failure, self._failing_until = "", 0.0
 
     def close(self) -> None:

@@ -22,8 +22,10 @@ _READ_TASKS = """select id, task from unnest(%s::bigint[]) as i (wanted),
 
 
 def takes(*access: str, **more: Any) -> dict[str, Any]:
-    """A route's `openapi_extra`: any one of these accesses may call it. With none, as for a route
-    that does not say, only the server's own token may."""
+    """Make a route's `openapi_extra`, which names the accesses that may call it.
+
+    If it names none, only the server's own token may.
+    """
     return {_FIELD: list(access), **more}
 
 
@@ -44,7 +46,7 @@ def check_access(token: Token, accesses: list[str]) -> None:
 
 
 class Guard:
-    """What is out of a token's reach is not found, so the token cannot tell what exists."""
+    """Answers 404 for what a token may not reach, so that the token cannot learn what exists."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._database, self._registry = ledger._database, ledger._registry
@@ -54,7 +56,7 @@ class Guard:
     async def admit(
         self, token: Token, accesses: list[str], path: dict[str, Any]
     ) -> AbstractContextManager[None]:
-        """Checks what the path names. The route then runs inside what this returns."""
+        """Check the job or agent in the path. Returns the context in which to run the route."""
         if token is FULL_ACCESS:
             return nullcontext()
         if "incarnation" in path:
@@ -62,15 +64,15 @@ class Guard:
             return nullcontext()
         sees_payloads = "repair" in token.access
         if "job_id" in path and not sees_payloads:
-            held = token.access.intersection(accesses)
-            is_own = await self._is_own_job(token, held, path["job_id"])
-            if not is_own and "read" not in held:
+            granted = token.access.intersection(accesses)
+            is_own = await self._is_own_job(token, granted, path["job_id"])
+            if not is_own and "read" not in granted:
                 raise not_found(path["job_id"])
-            sees_payloads = is_own and "submit" in held
+            sees_payloads = is_own and "submit" in granted
         return acting_as(f"token {token.name}", sees_payloads, token.tasks, token.access)
 
     async def check_key(self, token: Token, key: str | None) -> None:
-        """Should another task's job arrive after this check, admission still spares it."""
+        """Refuse a key that other tasks use. If such a job comes later, admission protects it."""
         if key is not None and token.tasks is not None:
             query = run_call("_key_has_other_tasks", key, sorted(token.tasks))
             if await self._database.arun(query):
@@ -79,7 +81,7 @@ class Guard:
                 )
 
     async def find_hidden(self, token: Token, job_ids: list[int] | None) -> set[int]:
-        """Those of the jobs that a token with `submit` could not read."""
+        """Return the jobs that the token may not read."""
         if not job_ids or "read" in token.access:
             return set()
         return set(job_ids) - await self._find_own_jobs(token, job_ids)
@@ -95,11 +97,11 @@ class Guard:
             if not token.reaches(self._agents[incarnation]):
                 raise no_agent(incarnation)
 
-    async def _is_own_job(self, token: Token, held: frozenset[str], job_id: int) -> bool:
-        """Whether it is of a task that the token may signal, or could have submitted."""
-        if "signal" in held and token.tasks is None:
+    async def _is_own_job(self, token: Token, granted: frozenset[str], job_id: int) -> bool:
+        """Whether the token may signal the job's task, or could have submitted the job."""
+        if "signal" in granted and token.tasks is None:
             return True
-        if held.isdisjoint(("submit", "signal")):
+        if granted.isdisjoint(("submit", "signal")):
             return False
         return job_id in await self._find_own_jobs(token, [job_id])
 

@@ -96,7 +96,7 @@ async def claim_runs(
     openapi_extra=takes("agent", **OPTIONAL_BODY),
 )
 async def send_heartbeat(server: ServerArg, incarnation: Uuid, body: models.Heartbeat) -> Any:
-    """Renew the lease, list the runs that the agent holds, and learn which of them to stop."""
+    """Renew the lease, list the agent's runs, and learn which of them to stop."""
     stop, lease = await server.leases.beat(incarnation, body.runs)
     return {"stop": stop, "lease": lease}
 
@@ -160,7 +160,7 @@ async def finish_run(
 
 
 def _change_for(body: models.Finish, registry: Registry) -> Change:
-    """Each end is judged as the error that a relay's handler would raise for it."""
+    """Convert the agent's report to the outcome that a handler would get for the same end."""
     if body.hand_back:
         return Change(Ended(Outcome.RELEASED if body.started is False else Outcome.STOPPED))
     error: Exception
@@ -176,5 +176,5 @@ def _change_for(body: models.Finish, registry: Registry) -> Change:
 
 
 def _with_stored(head: dict[str, Any], name: str, stored: str) -> bytes:
-    """An object with one more field, which goes out as the JSON that was stored."""
+    """Add a field whose value is stored JSON, without parsing that."""
     return b"%b,%b:%b}" % (to_json(head)[:-1], to_json(name), stored.encode())

@@ -66,6 +66,8 @@ _STATUSES: dict[type[errors.LedgerError], tuple[int, str]] = {
 
 
 class Api:
+    """The JSON API, as an ASGI app. `create_api` makes one."""
+
     def __init__(self, ledger: Ledger, tokens: Tokens) -> None:
         self._ledger, self._tokens = ledger, tokens
         self._max_body_bytes = ledger._registry.limits.size + BODY_MARGIN
@@ -84,7 +86,10 @@ class Api:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """For the host's lifespan. Without it, the API starts at its first request."""
+        """Run the API's background work. Enter it in your app's lifespan, for a clean shutdown.
+
+        Without it, that work starts at the first request.
+        """
         server = Server(self._ledger, self._tokens)
         async with server.running():
             self._server = server
@@ -171,7 +176,13 @@ class Api:
 
 
 def create_api(ledger: Ledger, token: str | None = None) -> Api:
-    """The server's own token is JOBLEDGER_TOKEN unless one is given."""
+    """Make the JSON API alone, as an ASGI app, for clients and outside agents.
+
+    `token` has full access, and is JOBLEDGER_TOKEN by default. Raises InvalidRequest if there is
+    none, or if it has under 16 characters.
+
+        app.mount("/api", create_api(ledger))
+    """
     return Api(ledger, Tokens(ledger, token))
 
 
@@ -179,7 +190,7 @@ def _parse_path(request: Request, name: str, adapter: TypeAdapter[Any]) -> Any:
     try:
         return adapter.validate_python(request.path_params[name])
     except ValidationError:
-        raise errors.JobNotFound(f"the path holds no valid {name}") from None
+        raise errors.JobNotFound(f"the path has no valid {name}") from None
 
 
 def _parse_body(model: type[models.Model], body: bytearray) -> models.Model:

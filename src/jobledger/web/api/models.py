@@ -16,14 +16,14 @@ MAX_PER_REQUEST = 1000
 MAX_HELD_RUNS = 100_000
 MAX_WAIT = 60
 
-# The whole numbers that every language's JSON holds exactly.
+# The whole numbers that every language's JSON parser reads exactly.
 Count = Annotated[int, Field(ge=0, le=2**53 - 1)]
 JobId = Annotated[int, Field(ge=1, le=2**53 - 1)]
 Pid = Annotated[int, Field(ge=0, le=MAX_COUNT)]
 Seconds = Annotated[float, Field(ge=0, le=MAX_SECONDS)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_BYTES)]
 Key = Annotated[str, Field(min_length=1, max_length=MAX_KEY_BYTES)]
-# Operators see these in terminals, so they hold no control characters.
+# Operators see these in terminals, so they may have no control characters.
 Label = Annotated[Name, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")]
 
 
@@ -159,7 +159,7 @@ HeldRun = Annotated[Count, BeforeValidator(_sequence_of)]
 
 class Heartbeat(Model):
     runs: Annotated[list[HeldRun], Field(max_length=MAX_HELD_RUNS)] | None = None
-    """The sequence of every run that the agent holds. It may be left out if each claim has a
+    """The sequence of every run that the agent has. It may be left out if each claim has a
     `claim_id`."""
 
 
@@ -206,7 +206,7 @@ class Event(Model):
     body: Annotated[Observation | None, BeforeValidator(_none_if_empty)] = None
     """Read by `heartbeat` alone."""
     old_generation_dead: bool = False
-    """Not believed: only an operator can attest a death."""
+    """Ignored: only an operator can declare an agent dead."""
 
     def for_core(self) -> core.LifecycleEvent:
         version = core.Version(self.generation, self.seq)
@@ -269,7 +269,7 @@ class StepReply(Model):
 
 
 class Finish(Model):
-    """Holds one of `result`, `error`, `retry` and `hand_back`."""
+    """Has one of `result`, `error`, `retry` and `hand_back`."""
 
     result: Any = None
     error: str | None = None

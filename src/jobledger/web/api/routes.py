@@ -48,7 +48,7 @@ _PROBLEMS = {
     409: "The run was replaced, the incarnation has ended, the key is busy or the event ID taken.",
     413: "The body is too large.",
     422: "The request is not valid.",
-    429: "The queue is full, or the job has all the unread signals that it may.",
+    429: "The queue is full, or the job has too many unread signals.",
     503: "The database did not answer. Send the same request again.",
 }
 
@@ -80,7 +80,7 @@ async def submit_job(server: ServerArg, token: TokenArg, body: models.Submission
         options["group"] = options.pop("group_name")
     await server.guard.check_key(token, check_optional_text("a key", body.key))
     if hidden := await server.guard.find_hidden(token, body.depends_on):
-        # No job has this ID. So the answer is as for an unknown job, even to a replay.
+        # Depend on an ID that no job has, so that a hidden job is answered like an unknown one.
         options["depends_on"] = [MAX_ID]
     try:
         job = await server.ledger.ref(task).using(tx=None, **options).asubmit(**args)

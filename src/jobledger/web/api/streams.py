@@ -27,8 +27,8 @@ Ends = Iterable[Callable[[], Coroutine[Any, Any, object]]]
 async def stream_response(job: Job[Any], last_id: str | None, ends: Ends) -> Response:
     if last_id and not re.fullmatch("[0-9]{1,18}", last_id):
         raise InvalidRequest("Last-Event-ID must be the id of an event of this stream")
-    # Raises for an unknown job now: once the stream has begun, its status cannot change.
-    # Unlike a snapshot, this read past the end shares its statement with other clients' reads.
+    # Raise for an unknown job while the HTTP status can still say so. Reading past the stream's
+    # end is cheaper than a snapshot, since all clients' reads share one statement.
     with suppress(ResultTimeout):
         await anext(job.astream(MAX_ID, timeout=0), None)
     return _EventStream(job, int(last_id) if last_id else None, ends)

@@ -12,11 +12,11 @@ from jobledger.web.proxies import is_https
 
 
 class SignedCookie:
-    """JSON that the browser keeps for a while and cannot change. A new token voids it."""
+    """JSON that the browser keeps for a while and cannot change. A new secret invalidates it."""
 
-    def __init__(self, name: str, token: str, seconds: int) -> None:
+    def __init__(self, name: str, secret: str, seconds: int) -> None:
         self._name, self._seconds = name, seconds
-        self._signer = URLSafeTimedSerializer(token, name, signer_kwargs={"digest_method": sha256})
+        self._signer = URLSafeTimedSerializer(secret, name, signer_kwargs={"digest_method": sha256})
 
     def read(self, request: Request) -> Any:
         """Its value, or None if it is missing, changed or expired."""

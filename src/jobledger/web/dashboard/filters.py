@@ -66,12 +66,12 @@ def parse_filters(query: Query) -> dict[str, Any]:
 
 
 def as_query(filters: Mapping[str, Any]) -> Query:
-    """An age has become a time, so the query means the same later."""
+    """The reverse of `parse_filters`. An age such as "2h" comes back as a fixed time."""
     return {name: _as_texts(value) for name, value in filters.items()}
 
 
 def states_to_repair(action: str, query: Query) -> list[str]:
-    """The states in which the repair takes the query's jobs. None, if it can change no match."""
+    """The query's states that the repair can change. Empty if there is none."""
     if "state" not in query:
         is_chosen = query.keys() & {"id", "audit_id", "waiting_on"}
         return list(_CHANGES[action]) if is_chosen and action == "retry" else _USUAL[action]

@@ -25,13 +25,13 @@ def escape_controls(value: object) -> object:
 
 
 def editable_json(value: object) -> str:
-    """All of it, in a form that comes back from a text field as the same value."""
+    """The whole value, written so that a text field sends it back unchanged."""
     text = json.dumps(value, ensure_ascii=False, indent=2)
     return _UNSHOWABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def format_seconds(seconds: float) -> str:
-    """With two or three digits."""
+    """Round to two or three digits, in a suitable unit."""
     unit, size = next(
         (it for it in _UNITS if seconds >= 2 * it[1]), ("s", 1) if seconds >= 1 else ("ms", 0.001)
     )

@@ -21,8 +21,8 @@ async def read_form(request: Request, max_bytes: int = MAX_FORM_BYTES) -> dict[s
     async for piece in request.stream():
         body += piece
         if len(body) > max_bytes:
-            raise HTTPException(413, f"A form may hold {max_bytes:,} bytes at most.")
-    # A browser sends each line break as CRLF, and a page that shows a field again escapes a CR.
+            raise HTTPException(413, f"A form is limited to {max_bytes:,} bytes.")
+    # A browser sends each line break as CRLF. Drop the CR, which a page would show as an escape.
     fields = parse_qsl(body.decode(errors="replace"))
     return {name: text.replace("\r\n", "\n") for name, text in fields}
 

@@ -29,7 +29,7 @@ def jobs(admin: Admin, params: Params) -> Context:
 
 
 def find(admin: Admin, params: Params) -> Context:
-    """With one match, it leads straight there."""
+    """List what the text names, or redirect to it if there is only one match."""
     if not (text := params.get("q", "").strip()):
         return {"redirect": "/jobs"}
     if not (matches := [(match, _path_of(match)) for match in admin.find(text)]):

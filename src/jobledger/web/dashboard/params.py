@@ -10,7 +10,7 @@ from starlette.datastructures import ImmutableMultiDict
 from jobledger.admin import Admin
 from jobledger.errors import InvalidRequest
 
-# It has no empty values.
+# Parameters with an empty value are left out.
 Params: TypeAlias = ImmutableMultiDict[str, Any]
 Context: TypeAlias = dict[str, Any]
 Page: TypeAlias = Callable[[Admin, Params], Context]

@@ -1,5 +1,6 @@
 """Work that may be long. Its page is sent piece by piece, and so shows how far it has come."""
 
+import logging
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, wait
 from contextvars import copy_context
@@ -11,6 +12,8 @@ from starlette.types import Receive, Scope, Send
 
 from jobledger.errors import LedgerError
 from jobledger.web.dashboard.rendering import HEADERS
+
+log = logging.getLogger("jobledger.api")
 
 STEP_SECONDS = 0.5
 # A host that cannot stream through ASGI puts a list in the scope under this name. It then finds the
@@ -35,23 +38,25 @@ class Work:
         try:
             self._outcome.set_result(function(self))
         except Exception as error:
+            if self.abandoned.is_set() and not isinstance(error, _Abandoned):
+                log.error("the dashboard's work failed after its page was closed: %r", error)
             self._outcome.set_exception(error)
 
     def on_search(self, share: float) -> None:
-        """A search ends once no one waits for it."""
+        """Note the progress, or stop the search if the operator has left the page."""
         if self.abandoned.is_set():
             raise _Abandoned
         self._progress = "Searching", share
 
     def on_progress(self, done: int, total: int) -> None:
-        """A repair that has begun goes on to its end."""
+        """Note the progress. A repair goes on even if the operator has left the page."""
         self._progress = f"{done:,} of {total:,} jobs", done / max(total, 1)
 
     def ends_within(self, seconds: float) -> bool:
         return bool(wait([self._outcome], seconds).done)
 
     def steps(self) -> Iterator[tuple[str, float]]:
-        """What it is doing and the share that is done, again and again until it ends."""
+        """Yield what it is doing and the share that is done, until it ends."""
         while not self._outcome.done():
             yield self._progress
             self.ends_within(STEP_SECONDS)
@@ -66,7 +71,7 @@ class Work:
 
 class ProgressResponse(StreamingResponse):
     def __init__(self, work: Work, pieces: Iterator[str]) -> None:
-        # Without this header, nginx holds the pieces back.
+        # Without this header, nginx buffers the whole page.
         super().__init__(pieces, 200, HEADERS | {"X-Accel-Buffering": "no"}, "text/html")
         self._work, self._pieces = work, pieces
 

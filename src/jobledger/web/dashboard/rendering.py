@@ -1,4 +1,4 @@
-"""Links, and responses from templates, in which a job's text can only ever be text."""
+"""Builds links and renders templates. Text from jobs is always escaped."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -54,7 +54,7 @@ def local_path(path: str) -> str:
 
 
 def address(path: str, /, **query: Any) -> str:
-    """A list repeats its name, and an empty value is left out."""
+    """Add a query to the path. A list repeats its name, and an empty value is left out."""
     given = {
         name: value.isoformat(" ") if isinstance(value, datetime) else value
         for name, value in query.items()

@@ -45,11 +45,11 @@ _REFUSALS = ("already", "not_", "unchanged", "key_busy", "queue_full")
 
 
 class Answer(NamedTuple):
-    """What the page after a repair says of it."""
+    """The notice on the page that follows a repair."""
 
     text: str
     tone: str = "good"
-    # That page, unless it is the one that the operator came from.
+    # The page to go to, if not the one that the operator came from.
     path: str | None = None
 
 
@@ -57,7 +57,7 @@ def confirm(admin: Admin, params: Params) -> Context:
     action, subject = _parse_repair(params)
     seen, incarnation, jobs = _parse_seen(params), None, []
     if action == "declare_dead" and (incarnation := admin.incarnation(subject)):
-        # A live one renews its lease all the time.
+        # A live one keeps renewing its lease, so `renewed_at` would always be stale.
         if incarnation.status != "alive":
             seen.setdefault("renewed_at", incarnation.renewed_at)
     elif action == "release_key" and "job_id" in params:
@@ -179,7 +179,7 @@ def _parse_seen(params: Params) -> dict[str, int | datetime]:
 
 
 def _parse_number(params: Params, name: str) -> Any:
-    """`Admin` says whether it must be whole."""
+    """An int if it is whole. `Admin` refuses a fraction where it needs an int."""
     if name not in params:
         return None
     try:
@@ -197,7 +197,7 @@ def _name_subject(action: str, subject: str) -> tuple[str, str]:
 
 
 def _describe(noun: str, name: str, answer: str) -> Answer:
-    # It travels in a cookie.
+    # The notice must fit in a cookie.
     subject = f"{noun} {name[:200]}"
     if answer == "stale":
         return Answer(f"{subject} has changed since you saw it, so nothing was done.", "warn")

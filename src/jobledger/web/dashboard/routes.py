@@ -49,7 +49,7 @@ class Repair(NamedTuple):
 
     page: Page
     apply: Callable[[Admin, Params], Answer | Work]
-    # Then a refusal shows the page again, with what was typed.
+    # If so, a refusal shows the page again, with what was typed.
     has_fields: bool = False
     access: tuple[str, ...] = ("repair",)
     max_bytes: int = MAX_LARGE_FORM_BYTES
@@ -192,8 +192,8 @@ def _params_of(request: Request) -> Params:
     return ImmutableMultiDict([(name, value) for name, value in items if value != ""])
 
 
-def _check(needed: tuple[str, ...], held: frozenset[str], holder: str) -> None:
-    if missing := [access for access in needed if access not in held]:
+def _check(needed: tuple[str, ...], granted: frozenset[str], holder: str) -> None:
+    if missing := [access for access in needed if access not in granted]:
         raise AccessDenied(f"this takes the access {' and '.join(missing)}, which {holder} lacks")
 
 

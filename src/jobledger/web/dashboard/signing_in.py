@@ -1,4 +1,4 @@
-"""The two ways in which the dashboard learns who is there: a token, or its host's own sign-in."""
+"""The dashboard's two kinds of sign-in: a token, or the host application's own."""
 
 import hmac
 import inspect
@@ -29,13 +29,17 @@ from jobledger.web.tokens import (
 
 LOGIN_SECONDS = 12 * 3600
 FORM_PERIOD_SECONDS = LOGIN_SECONDS // 2
-# Of a name typed at sign-in, and of a host's user.
+# The longest name that is typed at sign-in, and the longest name of a host's user.
 MAX_NAME_CHARACTERS, MAX_USER_CHARACTERS = 64, 120
 
 
 class User(NamedTuple):
-    """Someone whom the host has signed in. `name` goes into the audit. `access` is one or several
-    of a token's accesses, such as "read" or ["repair", "submit"]."""
+    """A person whom your application has signed in, for `create_dashboard`.
+
+    `name` goes into the audit. `access` is one or several of a token's accesses.
+
+        User("ann", ["repair", "submit"])
+    """
 
     name: str
     access: str | Collection[str] = "repair"

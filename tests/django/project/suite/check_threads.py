@@ -48,7 +48,7 @@ def test_a_connection_lost_in_atomic_stalls_no_other_thread(commits, task, sql, 
             with ThreadPoolExecutor() as threads:
                 errors.append(threads.submit(contextvars.copy_context().run, write, "").exception())
 
-    monkeypatch.setattr("jobledger.django.run_wrapper.MAX_WAIT_FOR_TURN", 1)
+    monkeypatch.setattr("jobledger.django.run_wrapper.MAX_LOCK_WAIT", 1)
     handler.submit()
     drain(ledger, raise_errors=False)
     assert "connection was lost" in str(errors[0])

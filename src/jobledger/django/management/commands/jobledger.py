@@ -1,5 +1,5 @@
-from jobledger.django.management.passing import PassingCommand
+from jobledger.django.management.forwarding import ForwardingCommand
 
 
-class Command(PassingCommand):
+class Command(ForwardingCommand):
     help = "Run any jobledger command on the project's ledger."

@@ -1,6 +1,6 @@
-from jobledger.django.management.passing import PassingCommand
+from jobledger.django.management.forwarding import ForwardingCommand
 
 
-class Command(PassingCommand):
+class Command(ForwardingCommand):
     help = "Run the project's jobs."
     prefix = ("relay",)

@@ -5,7 +5,7 @@ create function _is_stale(id bigint, seen bigint) returns boolean language plpgs
 begin
     perform _lock_unmerged_jobs(array[id]);
     perform from _outcome where job_id = id for update;
-    -- Again, in case another operator retried it meanwhile.
+    -- Lock again: a concurrent retry may have moved the job back to the outbox.
     perform _lock_unmerged_jobs(array[id]);
     return coalesce((select revision from _job_state where job_id = id limit 1) <> seen, false);
 end $$;
@@ -39,7 +39,7 @@ begin
     return stored.args;
 end $$;
 
--- `retry`, for arguments that must stay exactly as they were written.
+-- `retry` with json in place of jsonb, which would reorder the arguments.
 create function _retry_job(id bigint, why text, who text, new_args json, from_step text, seen bigint) returns text
 language plpgsql @entry as $$
 declare

@@ -1,4 +1,4 @@
-"""`submit` with no file: one job, by hand."""
+"""`submit --args`: one job, with no file."""
 
 import functools
 from contextlib import closing
@@ -17,13 +17,17 @@ _EITHER = ("task", "app", "queue", "wait", "new_task", "url", "schema", "as_json
 def or_one_job(submit_file: options.Command) -> options.Command:
     """Add the options for one job, and submit that if there is no --from."""
 
-    @click.option("--args", type=parse_object, metavar="JSON", help="One job, in place of --from.")
-    @click.option("--key", metavar="KEY", help="For one job, as are the next six.")
-    @click.option("--event-id", metavar="ID")
-    @click.option("--context", type=parse_object, metavar="JSON")
-    @click.option("--group", metavar="NAME")
-    @click.option("--priority", type=int, metavar="N")
-    @click.option("--delay", type=parse_seconds, metavar="DURATION")
+    @click.option("--args", type=parse_object, metavar="JSON", help="Submit one job with these.")
+    @click.option("--key", metavar="KEY", help="The one job's key.")
+    @click.option("--event-id", metavar="ID", help="With it, a repeat adds no job.")
+    @click.option("--context", type=parse_object, metavar="JSON", help="The one job's context.")
+    @click.option("--group", metavar="NAME", help="The one job's group.")
+    @click.option(
+        "--priority", type=int, metavar="N", help="The one job's priority. Higher starts first."
+    )
+    @click.option(
+        "--delay", type=parse_seconds, metavar="DURATION", help="Start the one job this much later."
+    )
     @options.why_option
     @functools.wraps(submit_file)
     def submit(**given: Any) -> None:

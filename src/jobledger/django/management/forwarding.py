@@ -1,4 +1,4 @@
-"""Passes a management command's words on to the `jobledger` command, with the project's ledger."""
+"""Forwards a management command's arguments to `jobledger`, with the project's ledger."""
 
 import sys
 from contextlib import redirect_stderr, redirect_stdout
@@ -13,12 +13,12 @@ from jobledger.django import ledger
 from jobledger.django.configuration import connection_settings
 
 
-class PassingCommand(BaseCommand):
+class ForwardingCommand(BaseCommand):
     # What comes before the user's words.
     prefix: tuple[str, ...] = ()
 
     def create_parser(self, prog_name: str, subcommand: str, **kwargs: Any) -> Any:
-        """It takes Django's own options, such as --settings, and leaves the rest as they are."""
+        """Parse Django's own options, such as --settings, and keep the rest for forwarding."""
         parser = super().create_parser(prog_name, subcommand, add_help=False, allow_abbrev=False)
 
         def parse_args(args: list[str]) -> Any:
