@@ -56,12 +56,17 @@ def test_a_missing_schema_says_what_to_do_and_spares_the_caller(unmigrated, post
 
 
 @pytest.mark.parametrize(
-    ("revision", "fix"), [("0000", "jobledger migrate"), ("9999", "upgrade jobledger")]
+    ("revision", "fix"),
+    [
+        ("0000", r"\(revision 0000, not \d+\); run `jobledger migrate`"),
+        (REVISION, "this version of jobledger; run `jobledger migrate`"),
+        ("9999", "upgrade jobledger"),
+    ],
 )
 def test_another_revision_says_what_to_do(ledger, sql, revision, fix):
     sql("update jobledger_version set version_num = %s", revision)
-    # A later revision is refused only once this release's routines are gone.
-    if revision > REVISION:
+    # This revision or a later one is refused only once this release's routines are gone.
+    if revision >= REVISION:
         sql("drop function _is_migrated")
     with pytest.raises(SchemaError, match=fix):
         works(ledger)

@@ -172,9 +172,10 @@ class Database:
             raise SchemaError(f"the database's encoding is {encoding}; use one with UTF8")
         if not is_migrated:
             fix = "upgrade jobledger" if revision > REVISION else "run `jobledger migrate`"
+            revisions = "" if revision == REVISION else f" (revision {revision}, not {REVISION})"
             raise SchemaError(
-                f"schema {self.schema!r}, at revision {revision}, is not set up for this version "
-                f"of jobledger, which is at {REVISION}; {fix}"
+                f"schema {self.schema!r} is not set up for this version of jobledger{revisions}; "
+                + fix
             )
         self.pooled, self.ledger_id = connection.pooled, ledger_id
 
