@@ -99,7 +99,7 @@ def test_pruning(cli, echo, broken, drain):
     broken.submit()
     drain()
     assert cli("prune", "--older-than", "1h") == "Pruned 0 done jobs.\n"
-    assert cli("prune", "--older-than", "0s", "--dry-run") == "Would prune 1 done jobs.\n"
+    assert cli("prune", "--older-than", "0s", "--dry-run") == "Would prune 1 done job.\n"
     assert cli("prune", "--older-than", "0s", "--json")["pruned"] == 1
     assert [job["state"] for job in cli("jobs", "--json")] == ["failed"]
     assert cli("retention", "done=1w", "failed=1h", "--json") == {

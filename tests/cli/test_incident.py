@@ -69,7 +69,7 @@ def test_a_yes_is_for_the_jobs_that_were_counted(ledger, cli, broken, drain, mon
     drain()
 
     def think_it_over(question, **_):
-        assert question == "Retry 1 jobs?"
+        assert question == "Retry 1 job?"
         advance(ledger, 120)
         drain()
 

@@ -111,7 +111,8 @@ def follow(
     else:
         click.echo("\n".join(view.lines()))
         if batch.failed:
-            export = f"jobledger export --batch {quoted} --state failed --to failed.csv"
+            # The file names the batch that it is submitted as, so each round needs a new name.
+            export = f"jobledger export --batch {quoted} --state failed --to failed-{batch.id}.csv"
             click.echo(output.escape(f"To mend the failed rows: {export}"))
     raise click.exceptions.Exit(EXIT_CODES[outcome])
 

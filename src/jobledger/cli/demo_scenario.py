@@ -16,6 +16,7 @@ from jobledger import LedgerError
 from jobledger.cli.demo_app import ledger, metadata, place_order
 from jobledger.cli.output import print_heading
 from jobledger.clock import monotonic
+from jobledger.plurals import count_of
 
 Process = subprocess.Popen[bytes]
 
@@ -68,7 +69,7 @@ def run_scenario(directory: Path, orders: int) -> tuple[bool, int]:
                 if due and (running := _count_runs(victim)):
                     victim.kill()
                     victim.wait()
-                    news = f"  [red]kill -9[/] relay 1, which had {running} jobs in hand"
+                    news = f"  [red]kill -9[/] relay 1, with {count_of(running, 'job')} in hand"
                     progress.print(news, highlight=False)
         consistent, job_id = _report(db), db.scalar(text(_CRASHED_JOB))
     engine.dispose()
@@ -76,7 +77,7 @@ def run_scenario(directory: Path, orders: int) -> tuple[bool, int]:
 
 
 def _place_orders(db: Session, count: int) -> int:
-    print_heading(f"Placing {count} orders, each in one transaction with its job")
+    print_heading(f"Placing {count_of(count, 'order')}, each in one transaction with its job")
     with Progress(*_BAR) as progress:
         for order_id in progress.track(range(1, count + 1), description="orders"):
             place_order(db, order_id)

@@ -11,6 +11,7 @@ import click
 import jobledger
 from jobledger.cli import batches, one_job, options, output
 from jobledger.cli.parsing import parse_object
+from jobledger.plurals import count_of
 
 _FROM = "CSV, TSV, JSON Lines or a JSON array, plain or gzipped. - is standard input."
 _APP = "Convert and check each row by the task's annotations."
@@ -101,9 +102,10 @@ def submit(
             )
         summary: dict[str, Any] = {"batch": name, "task": task, "lines": lines, "added": added}
         if reading["dry_run"]:
-            said = f"{lines:,} rows were read, and none is bad. Nothing was stored."
+            said = f"Read {count_of(lines, 'row')}, and found no bad one. Nothing was stored."
         elif lines:
-            said = f"Batch {name!r}: {added:,} jobs added, {lines - added:,} there already."
+            jobs = count_of(added, "job")
+            said = f"Batch {name!r}: {jobs} added, {lines - added:,} there already."
         else:
             said = "The input has no rows. Nothing was stored."
         if not as_json:
@@ -152,7 +154,7 @@ def export(
     if as_json:
         output.print_json({"to": to, "jobs": count})
     else:
-        click.echo(f"{count:,} jobs written to {output.escape(str(to))}.")
+        click.echo(f"{count_of(count, 'job')} written to {output.escape(str(to))}.")
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import jobledger
 from jobledger.cli import databases, options
 from jobledger.cli.output import escape, format_interval, print_json, print_table
 from jobledger.cli.parsing import parse_age
+from jobledger.plurals import count_of
 
 Rule = tuple[str, float | None]
 
@@ -50,7 +51,7 @@ def prune(
         print_json({"pruned": pruned, "states": states, "dry_run": dry_run})
     else:
         verb = "Would prune" if dry_run else "Pruned"
-        click.echo(f"{verb} {pruned:,} {' or '.join(states)} jobs.")
+        click.echo(f"{verb} {count_of(pruned, ' or '.join(states) + ' job')}.")
 
 
 def _parse_rule(text: str) -> Rule:

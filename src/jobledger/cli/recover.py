@@ -9,6 +9,7 @@ import jobledger
 from jobledger.cli.options import names_option, pass_app_ledger, user_name, why_option
 from jobledger.cli.output import print_json, print_table, progress_bar
 from jobledger.cli.parsing import parse_time
+from jobledger.plurals import count_of
 
 _GROUP_BY = ("incarnation", "host", "pid", "ended_by", "task", "held", "action")
 _ACTION_TEXTS = {
@@ -62,7 +63,8 @@ def recover(ledger: "jobledger.Ledger", as_json: bool, apply: bool, **options: A
         _print_summary({row["action"] for row in rows}, apply, done)
     if done["locked"]:
         raise jobledger.LedgerError(
-            f"an open transaction has locked {done['locked']:,} jobs; end it and run this again"
+            f"an open transaction has locked {count_of(done['locked'], 'job')}; "
+            "end it and run this again"
         )
 
 

@@ -15,6 +15,7 @@ from jobledger.cli import reloading
 from jobledger.cli.options import import_ledger, log_format_option, names_option, url_option
 from jobledger.cli.output import log_to_stderr
 from jobledger.cli.parsing import parse_seconds
+from jobledger.plurals import count_of
 
 _DURATION: dict[str, Any] = {"type": parse_seconds, "metavar": "DURATION", "show_default": True}
 
@@ -74,7 +75,7 @@ def relay(
     if until_idle and (failed := _count_failures(ledger.admin, perf_counter() - began)):
         # As a log record, since the log may be JSON.
         logging.getLogger("jobledger.relay").warning(
-            "%s jobs have failed or wait for a retry; `jobledger errors` says why", f"{failed:,}"
+            "%s failed or will be retried; `jobledger errors` says why", count_of(failed, "job")
         )
         raise SystemExit(1)
 

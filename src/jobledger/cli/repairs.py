@@ -11,6 +11,7 @@ import click
 import jobledger
 from jobledger.cli import options, output
 from jobledger.cli.parsing import parse_object, parse_pair
+from jobledger.plurals import count_of
 
 # If the job or key that the user named gets one of these answers, the command exits with 1.
 _REFUSALS = {"not_found", "already_settled", "stale", "not_held"}
@@ -190,7 +191,9 @@ def _repair_jobs(
         def on_count(jobs: int) -> None:
             searching.close()
             if asks and jobs:
-                click.confirm(f"{action.capitalize()} {jobs:,} jobs?", abort=True, err=True)
+                click.confirm(
+                    f"{action.capitalize()} {count_of(jobs, 'job')}?", abort=True, err=True
+                )
 
         filters |= {"on_search": searching.enter_context(output.search_bar()), **_audit(why)}
         answers = repair(

@@ -11,6 +11,7 @@ import click
 import jobledger
 from jobledger.cli import output
 from jobledger.cli.options import JOB_ID, pass_ledger
+from jobledger.plurals import count_of
 
 RELATIONS = ("prerequisites", "children", "dependants")
 TREE_JOBS, BAR_WIDTH, VALUE_WIDTH = 20, 24, 200
@@ -88,7 +89,8 @@ def read_parts(admin: "jobledger.admin.Admin", job_id: int, limit: int) -> dict[
     }
     for name, rows in lists.items():
         if rows[limit:]:
-            click.echo(f"It has over {limit:,} {name}; raise --limit for the rest.", err=True)
+            most = count_of(limit, name.removesuffix("s"))
+            click.echo(f"It has over {most}; raise --limit for the rest.", err=True)
     shown = {name: rows[:limit] for name, rows in lists.items()}
     return shown | {"tree": admin.tree(job_id, limit=TREE_JOBS)}
 

@@ -44,6 +44,8 @@ def test_it_exits_by_the_outcome(ledger, command, check):
     seen = json.loads(command("batch", "bad", "--json").stdout)
     assert (seen["outcome"], [cause["failed"] for cause in seen["causes"]]) == ("failed", [2])
     assert command("batch", "missing").exit_code == 1
+    assert "1 job added" in bad_end.stdout and "2 jobs added" in good.stdout
+    assert f"--to failed-{seen['id']}.csv" in bad.stdout
 
 
 def test_the_rate_gives_the_time_left(ledger, command, check, drain):

@@ -172,7 +172,7 @@ def test_empty_input_a_dry_run_and_a_mistyped_task_leave_the_name_free(ledger, s
     ledger.task(name="square")(lambda n: None)
     drain()
     assert "no rows" in submit(b"\n", task="square").stdout
-    assert "1 rows were read" in submit(lines([0]), "--dry-run", task="square").stdout
+    assert "Read 1 row," in submit(lines([0]), "--dry-run", task="square").stdout
     for refused in submit(lines([0]), task="sqare"), submit(b"{}", "--then", "sq", task="square"):
         assert refused.exit_code == 2 and "did you mean 'square'?" in refused.stderr
     assert sql("select id from batches") == []

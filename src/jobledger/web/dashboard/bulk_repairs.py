@@ -14,8 +14,8 @@ from typing import Any
 from jobledger.admin import Admin
 from jobledger.durations import parse_time
 from jobledger.errors import InvalidRequest
+from jobledger.plurals import count_of
 from jobledger.web.dashboard.filters import as_query, parse_filters, read_query, states_to_repair
-from jobledger.web.dashboard.formats import count_of
 from jobledger.web.dashboard.params import Context, Params, one_of
 from jobledger.web.dashboard.progress import Work
 from jobledger.web.dashboard.rendering import local_path

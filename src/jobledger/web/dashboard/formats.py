@@ -8,6 +8,8 @@ from typing import Any
 
 from markupsafe import Markup
 
+from jobledger.plurals import count_of
+
 # The most that is shown of one argument list, result or error.
 SHOWN_CHARACTERS = 20_000
 
@@ -37,10 +39,6 @@ def format_seconds(seconds: float) -> str:
     )
     value = seconds / size
     return f"{round(value, 1):g} {unit}" if value < 10 else f"{value:,.0f} {unit}"
-
-
-def count_of(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _shorten(text: str) -> str:
