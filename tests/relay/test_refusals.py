@@ -8,6 +8,9 @@ from jobledger import JobCancelled, Ledger, LedgerError
 from jobledger.delivery import Destination
 from tests.waiting import wait_until
 
+ALLOW = """create or replace function refuse() returns trigger language plpgsql as $$
+    begin return new; end $$"""
+
 
 @pytest.fixture(autouse=True)
 def quick_reports(tune):
@@ -31,10 +34,7 @@ def mend(sql):
     def mend(service, name):
         said = f"The {service}%has set aside {name}: the database refused: not this one%"
         wait_until(lambda: sql("select 1 from faults where detail like %s", said))
-        sql(
-            "create or replace function refuse() returns trigger language plpgsql "
-            "as $$ begin return new; end $$"
-        )
+        sql(ALLOW)
 
     return mend
 
@@ -130,6 +130,38 @@ def test_an_orphan(ledger, work, refuse, mend, stranger, claim, sql):
         assert jobs[1].result(20)
         mend("recovery", f"job {jobs[0].id}")
         assert jobs[0].result(20)
+
+
+def fail_with(sql, condition):
+    """Makes the trigger raise what a timeout or a limit would, without the wait."""
+    sql(f"""create or replace function refuse() returns trigger language plpgsql as $$
+        begin raise {condition} using message = 'not this one'; end $$""")
+
+
+@pytest.mark.parametrize("condition", ["query_canceled", "program_limit_exceeded"])
+def test_an_end_that_is_too_slow_or_too_large(ledger, work, refuse, sql, condition):
+    jobs = ledger.submit_many(work.task.request(str(n)) for n in range(8))
+    refused = jobs.pop(3)
+    fail_with(sql, condition)
+    refuse("insert on _outcome", f"new.job_id = {refused.id}")
+    with ledger.relay() as relay:
+        assert all(job.result(20) for job in jobs)
+        wait_until(lambda: f"job {refused.id}: " in str(relay.failures))
+        assert work("later").result(20)
+        sql(ALLOW)
+        assert refused.result(20) == "3"
+    assert work.started.count("3") == 1
+
+
+def test_a_timer_that_is_too_slow(ledger, work, refuse, sql):
+    slow, other = (work(name, key=None, delay=0.01) for name in ("slow", "other"))
+    fail_with(sql, "query_canceled")
+    refuse("update on _outbox", f"old.job_id = {slow.id} and old.stage = 'timer'")
+    with ledger.relay() as relay:
+        assert other.result(20)
+        wait_until(lambda: f"set aside job {slow.id}: " in str(relay.failures))
+        sql(ALLOW)
+        assert slow.result(20)
 
 
 @pytest.mark.parametrize("table", ["_ledger", "_task", "_incarnation"])

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 
 from jobledger.clock import monotonic
 from jobledger.engine.record.records import NotWritten, write_records
-from jobledger.errors import DatabaseUnavailable, LedgerError, SchemaError
+from jobledger.errors import DatabaseUnavailable, LedgerError
 from jobledger.relay.connections import RelayConnections
 from jobledger.relay.recorders import Entry, QueuedRecorder, Waiter, give_answers
+from jobledger.relay.refusals import raise_if_general, took_too_long
 from jobledger.service import Service
 from jobledger.tuning import tuning
 
@@ -105,12 +106,13 @@ class GroupCommit(QueuedRecorder):
         try:
             records = [entry[0] for entry in entries]
             answers = await self._connections.run(write_records(records, wait_for_locks=False))
-        except (DatabaseUnavailable, SchemaError):
-            raise
         except LedgerError as error:
+            raise_if_general(error)
             if half := len(entries) // 2:
                 parts[-1:] = entries[half:], entries[:half]
                 return
+            if took_too_long(error):
+                raise
             answers = [error]
         parts.pop()
         answered = []

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from psycopg.errors import QueryCanceled
+
 from jobledger.clock import monotonic
 from jobledger.db.operation import Operation, array
 from jobledger.engine.settle.writing import WriteResult
@@ -16,6 +18,8 @@ MAX_SET_ASIDE = 1000
 # An item stays set aside this long after its last refusal. A retry that changes nothing may only
 # have skipped a row that another relay had locked.
 FORGET_AFTER = 2.0
+# The class of SQLSTATE for a statement that exceeds one of Postgres's limits.
+_TOO_LARGE = "54"
 
 
 class Item(NamedTuple):
@@ -31,8 +35,16 @@ class Refusal(NamedTuple):
 
 def raise_if_general(error: LedgerError) -> None:
     """Raise an error that any write would get, since no single item is its cause."""
-    if isinstance(error, DatabaseUnavailable | SchemaError):
+    if isinstance(error, DatabaseUnavailable):
+        if not (took_too_long(error) or (error._sqlstate or "").startswith(_TOO_LARGE)):
+            raise error
+    elif isinstance(error, SchemaError):
         raise error
+
+
+def took_too_long(error: LedgerError) -> bool:
+    """Whether the server cancelled the statement. A long wait for a lock is another error."""
+    return isinstance(error, DatabaseUnavailable) and error._sqlstate == QueryCanceled.sqlstate
 
 
 class SetAside:

@@ -1,7 +1,7 @@
 """Writes the ends of runs, with one statement for each kind of end."""
 
 import logging
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, TypeAlias
@@ -12,11 +12,12 @@ from jobledger.core.outcomes import Outcome
 from jobledger.engine.claim.claims import Claim, any_group_limited
 from jobledger.engine.settle.writing import Change, LaneHead, change_runs, write_changes
 from jobledger.errors import LedgerError
+from jobledger.plurals import count_of
 from jobledger.relay.connections import RelayConnections
 from jobledger.relay.dispatcher import Dispatcher
 from jobledger.relay.error_text import printable
 from jobledger.relay.execution import Execution
-from jobledger.relay.refusals import raise_if_general
+from jobledger.relay.refusals import raise_if_general, took_too_long
 from jobledger.service import Service, Stalled
 
 log = logging.getLogger("jobledger.relay")
@@ -51,6 +52,8 @@ class Settler:
         self._reload_at = self._write_at = 0.0
         # Changes that the database refuses, each with its error. Each is tried alone.
         self._refused: dict[int, tuple[Item, LedgerError]] = {}
+        # Halves of groups that timed out. `refusals` writes them, so that other ends need not wait.
+        self._slow: deque[tuple[list[Item], LedgerError]] = deque()
 
     def add(self, executions: list[Execution]) -> None:
         is_lingering = bool(self._finished)
@@ -128,7 +131,7 @@ class Settler:
         except LedgerError as error:
             raise_if_general(error)
             await self._write_apart(items, error)
-            if not self._refused:
+            if not self._refused and not took_too_long(error):
                 log.warning(
                     "%d runs could be settled only in smaller groups: %s", len(items), error
                 )
@@ -161,10 +164,16 @@ class Settler:
 
     async def _write_apart(self, items: list[Item], error: LedgerError) -> None:
         """Halve a group that the database refused, until the item that it refuses is alone."""
-        if len(items) > 1:
+        if is_slow := took_too_long(error):
+            log.warning("settling %s took too long: %s", count_of(len(items), "run"), error)
+        if len(items) > 1 and is_slow:
+            items = [self._to_reload.pop(item[1].sequence, item) for item in items]
+            self._slow += (items[: len(items) // 2], error), (items[len(items) // 2 :], error)
+            self.refusals.trigger()
+        elif len(items) > 1:
             await self._reload_and_write(items[: len(items) // 2])
             await self._reload_and_write(items[len(items) // 2 :])
-        elif items[0][2].follow_ups:
+        elif items[0][2].follow_ups and not is_slow:
             # Its follow-ups cannot be stored, so treat the run as if its transaction had been lost.
             execution, claim, _ = items[0]
             log.warning("%s: the jobs that it submitted were refused: %s", execution, error)
@@ -177,6 +186,9 @@ class Settler:
 
     async def retry_refused(self) -> float | None:
         """The turn of `refusals`, which fails for as long as there are any."""
+        for _ in range(len(self._slow)):
+            await self._reload_and_write(self._slow[0][0])
+            self._slow.popleft()
         for sequence in list(islice(self._refused, 100)):
             item, _ = waiting = self._refused.pop(sequence)
             try:
@@ -188,10 +200,10 @@ class Settler:
             self.service.trigger()
         if self._refused:
             (_, claim, _), error = self._refused[min(self._refused)]
-            count = len(self._refused)
-            raise Stalled(
-                f"{count} runs cannot be settled, such as that of job {claim.job_id}: {error}"
-            )
+            runs = count_of(len(self._refused), "run")
+            raise Stalled(f"{runs} cannot be settled, such as that of job {claim.job_id}: {error}")
+        if self._slow:
+            raise Stalled(f"it is settling runs in smaller groups: {self._slow[0][1]}")
         return None
 
 
