@@ -16,7 +16,8 @@ from sqlalchemy.orm import Session
 
 from jobledger import Ledger, current_run
 from jobledger.testing import submitted
-from tests.delivery.servers import HOST, Program, free_port
+from jobledger.testing.postgres import free_port
+from tests.delivery.servers import HOST, Program
 from tests.fixtures.hosts import engine_at
 from tests.programs import require_program
 from tests.waiting import wait_until

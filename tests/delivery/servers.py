@@ -16,16 +16,12 @@ import amqp
 import redis
 from aiohttp import web
 
+from jobledger.testing.postgres import free_port
 from tests.programs import require_program
 from tests.waiting import wait_until
 
 HOST = "127.0.0.1"
 PASSWORD = "broker-pa55word"
-
-
-def free_port():
-    with socket.create_server((HOST, 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Server:
@@ -91,9 +87,17 @@ class Program(Server):
         """Connections stay open, and nothing answers."""
         self.signal(signal.SIGSTOP)
         try:
+            # A process's other threads run on until one of them has taken the signal.
+            wait_until(self._has_stopped)
             yield
         finally:
             self.signal(signal.SIGCONT)
+
+    def _has_stopped(self):
+        listed = subprocess.check_output(["ps", "-A", "-o", "pgid=,stat="], text=True)
+        groups = {str(process.pid) for process in self.processes}
+        rows = map(str.split, listed.splitlines())
+        return all(state[0] in "TZ" for group, state in rows if group in groups)
 
 
 class RedisServer(Program):

@@ -5,8 +5,9 @@ import pytest
 
 from jobledger.delivery import Celery
 from jobledger.errors import InvalidRequest
+from jobledger.testing.postgres import free_port
 from tests.delivery.sending import AWKWARD_JSON, AWKWARD_KEY, message
-from tests.delivery.servers import HOST, CeleryWorker, free_port
+from tests.delivery.servers import HOST, CeleryWorker
 from tests.waiting import wait_until
 
 

@@ -28,7 +28,12 @@ def postgres_url() -> Iterator[str]:
 def free_port() -> int:
     """A loopback port that nothing listens on just now."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+        address = probe.getsockname()
+        # This leaves the port in TIME_WAIT. For a minute the system then picks it for no one else,
+        # though a server that names it can bind it.
+        with socket.create_connection(address):
+            probe.accept()[0].close()
+        return int(address[1])
 
 
 def _from_environment() -> str | None:
