@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import closing
 
@@ -38,6 +39,11 @@ def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         rank = {f"tests/{name}.py": place for place, name in enumerate(SLOWEST)}
         items.sort(key=lambda item: rank.get(item.nodeid.partition("::")[0], len(rank)))
+
+
+def pytest_collection_finish():
+    # A full collection of all that is imported by now would stop every relay for up to a second.
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

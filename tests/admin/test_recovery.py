@@ -221,12 +221,14 @@ def test_killing_it_half_way_is_safe(fleet, recover, strand, connect, sql, stand
         [second_page],
     )
     command = fleet.launch("-m", "jobledger", "recover", "--apply", "--fail")
-    waiting = "select 1 as found from pg_stat_activity where %s = any(pg_blocking_pids(pid))"
-    wait_until(lambda: sql(waiting, blocker.info.backend_pid))
+    waiting = "select pid from pg_stat_activity where %s = any(pg_blocking_pids(pid))"
+    ((backend,),) = wait_until(lambda: sql(waiting, blocker.info.backend_pid))
     command.kill()
     assert command.wait() == -signal.SIGKILL
     assert standing()["plain", "failed"] == recovery.PAGE
     blocker.rollback()
+    # Its backend goes on with that page, and has the rows locked until it ends.
+    wait_until(lambda: not sql("select pid from pg_stat_activity where pid = %s", backend))
     recover("--apply", "--fail")
     assert standing() == {("plain", "failed"): total}
     assert sql("select count(*) as n, count(distinct job_id) from repaired_jobs") == [

@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -157,7 +158,9 @@ def test_mistakes_have_exit_codes(cli):
 def test_watch_goes_on_until_interrupted(ledger, postgres_url):
     words = ["status", "--watch", "--interval", "0.1", "--json", "--schema", ledger.schema]
     command = [sys.executable, "-m", "jobledger", *words, "--url", postgres_url]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as watcher:
+    # A suite that a shell started in the background ignores SIGINT, and so would its children.
+    takes_interrupts = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=takes_interrupts) as watcher:
         try:
             assert json.loads(watcher.stdout.readline())["queues"] == []
             ledger.ref("t").submit()

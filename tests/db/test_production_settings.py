@@ -135,9 +135,10 @@ def test_a_relay_idles_on_three_connections_and_works_on_them(
 def test_connections_stay_flat_while_a_table_is_locked(
     open_ledger, managed_url, superuser, backends, tune
 ):
-    tune(statement_timeout=0.3, lock_timeout=0.05, lasting_failure_after=3)
+    tune(lock_timeout=0.05, lasting_failure_after=3)
     ledger = open_ledger(managed_url)
     with ledger.relay() as relay, psycopg.connect(managed_url) as operator:
+        tune(statement_timeout=0.3)  # Only now: it would end a slow start.
         operator.execute("lock table jobledger._outbox, jobledger._live_run, jobledger._outcome")
         counts = []
 
@@ -162,4 +163,4 @@ def test_the_clock_steps_back(ledger, sql, stranger):
         limited.submit().result(20)
         lapses_in = "select expires_at - _read_clock() from incarnations where id = %s"
         assert sql(lapses_in, silent)[0][0].total_seconds() <= 600
-        assert relay.healthy
+        wait_until(lambda: relay.healthy)

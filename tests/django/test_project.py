@@ -85,7 +85,9 @@ print([job.result(0) for job in [*reads, forked]])"""
         assert str([["Asia/Tokyo", "first"]] * 3 + [0]) in output
         written = [text for (text,) in project.sql(NOTES) if text.isdigit()]
         assert sorted(map(int, written)) == list(range(36))
-        assert project.sql("select error from jobledger.runs where outcome <> 'done'") == []
+        # A busy relay may hand back a job that it has not started.
+        troubled = "select error from jobledger.runs where outcome not in ('done', 'released')"
+        assert project.sql(troubled) == []
 
 
 def test_assume_role_owns_the_ledger_behind_pgbouncer(new_database, tmp_path):

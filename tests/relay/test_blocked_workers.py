@@ -43,7 +43,8 @@ def test_waits_that_fill_a_pool_are_a_fault(ledger, how):
     task = ledger.task(name="parent", **options)(aparent if how == "coroutine" else parent)
     parents = ledger.submit_many([task.request()] * 2)
     with ledger.relay(concurrency=2, grace=0) as relay:
-        (detail,) = wait_until(lambda: stalls(ledger))
+        # A slow claim can show as a stall too, for a moment.
+        (detail,) = wait_until(lambda: [each for each in stalls(ledger) if "run.call" in each])
         assert "parent" in detail and "run.call or run.gather" in detail and not relay.healthy
         with ledger.relay():
             assert [job.result(30) for job in parents] == [None, None]

@@ -265,7 +265,7 @@ def test_a_claim_that_lands_during_shutdown_is_handed_back(distant, connect, sql
     with distant.relay() as relay:
         wait_until(lambda: sql(blocked))
         relay.stop()
-        let_pass(0.2)
+        wait_until(lambda: relay._supervisor._dispatcher.is_leaving)
         operator.rollback()
     assert outcomes(job) == ["released"]
     assert sql("select ended_by from incarnations") == [("left",)]

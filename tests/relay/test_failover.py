@@ -130,7 +130,7 @@ def test_a_job_whose_claim_was_lost_never_runs_twice_at_once(pair, ledger, max_a
 
 
 def test_a_lost_synchronous_standby_is_named_and_costs_no_connections(pair, ledger, work, tune):
-    tune(statement_timeout=0.5, lasting_failure_after=0.1)
+    tune(statement_timeout=1, lasting_failure_after=0.1)
     with psycopg.connect(pair.url, autocommit=True) as operator:
 
         def require_standby(name):

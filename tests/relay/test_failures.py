@@ -197,16 +197,23 @@ def test_an_exit_in_a_handlers_own_task_leaves_the_loop_running(ledger):
     assert job.snapshot().error.startswith("SystemExit: 2")
 
 
-def test_a_timeout_says_where_the_handler_was(ledger, caplog):
+def test_a_timeout_says_where_the_handler_was(ledger, caplog, tmp_path, delay_timeouts):
     release = threading.Event()
+    delay_timeouts(lambda execution: (tmp_path / execution.spec.name).exists())
+
+    def arrive():
+        (tmp_path / current_run().task).touch()
 
     def stuck_here():
+        arrive()
         release.wait(30)
 
     async def waits_here():
+        arrive()
         await asyncio.Event().wait()
 
     def polls_here():
+        arrive()
         while not current_run().stopping:
             time.sleep(0.01)
 

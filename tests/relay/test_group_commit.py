@@ -30,7 +30,10 @@ def child(ledger):
 
 
 @pytest.mark.parametrize("kind", ["coroutines", "threads", "children"])
-def test_records_that_wait_together_are_one_statement(ledger, sql, connect, monkeypatch, kind):
+def test_records_that_wait_together_are_one_statement(
+    ledger, sql, connect, monkeypatch, tune, kind
+):
+    tune(lock_timeout=30, statement_timeout=30)  # The lock stays until every child has started.
     runs = 6 if kind == "children" else RUNS
 
     def blocking():

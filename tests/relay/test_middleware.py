@@ -245,7 +245,9 @@ def test_only_a_plain_generator_of_one_argument_is_taken(ledger):
     assert ledger.middleware(plain) is plain
 
 
-def test_in_a_child_process_it_cannot_undo_a_result(ledger, drain, outcomes):
+def test_in_a_child_process_it_cannot_undo_a_result(ledger, drain, outcomes, delay_timeouts):
+    delay_timeouts(lambda execution: execution.ends)
+
     @ledger.middleware
     def late(run):
         yield

@@ -68,6 +68,7 @@ def test_a_run_that_only_the_relay_has_is_asked_to_stop(ledger, sql, tmp_path, w
     assert sql("select * from runs") == []
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_healthy_runs_are_left_alone(ledger, work, stray, sql):
     started, may_end = threading.Event(), threading.Event()
 

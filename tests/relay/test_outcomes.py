@@ -60,6 +60,7 @@ def test_retries_back_off_and_every_error_is_kept(ledger, task, runs, caplog):
     assert any(f"job {job.id} (t)" in line and "try 1" in line for line in warnings)
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_jobs_that_fail_together_do_not_return_together(ledger, sql):
     broken = ledger.task(name="t", backoff=1000)(lambda: 1 / 0)
     ledger.submit_many(broken.request() for _ in range(50))
@@ -96,6 +97,7 @@ def test_retry_waits_and_costs_no_attempt(ledger, task, runs):
     assert runs()[3].started_at - runs()[0].started_at >= timedelta(seconds=0.15)
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_different_waits_share_a_statement_and_each_job_gets_its_own(ledger, sql):
     count, started, all_started = 3000, [], asyncio.Event()
 

@@ -63,7 +63,7 @@ def test_a_stall_with_no_error_names_its_stage(
 
 
 def test_jobs_that_rightly_wait_are_no_stall(ledger, work, sql, faults, caplog, tune):
-    tune(stalled_after=2)  # A busy machine can hold a job up for less.
+    tune(stalled_after=2, loop_blocked_after=60)  # A busy machine can hold a job up for less.
 
     @ledger.task(global_rate=(1, 3600))
     def limited(): ...

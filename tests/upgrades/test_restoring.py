@@ -80,6 +80,7 @@ def test_the_runbook_s_restore(fresh, server, programs, dump):
     starts = "select idempotency_key from starts where name = %s"
     server.grant("read", fresh)
     fresh.ledger.admin.create_token("leaked", "read")
+    app.ledger.schedules.pause("each second")  # Or the backup may catch its job running too.
     app.work.submit("finished before")
     running = app.work.submit("running", ["hang"])
     later = app.work.using(delay=3600).submit("finished since")

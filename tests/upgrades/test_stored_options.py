@@ -9,7 +9,8 @@ from tests.waiting import wait_until
 
 
 def crash(database, *requests):
-    """A relay dies in these jobs."""
+    """A relay dies in these jobs, and in no other."""
+    app.ledger.schedules.pause("each second")
     jobs = app.ledger.submit_many(requests)
     names = {job.snapshot().args["name"] for job in jobs}
     with database.relay(app.__name__) as relay:

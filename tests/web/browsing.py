@@ -1,7 +1,8 @@
 """An operator at the dashboard, in Chromium."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from selenium.common import WebDriverException
 from selenium.webdriver import ActionChains, Keys
 
 from jobledger import Ledger
@@ -79,7 +80,12 @@ class Browser:
         self.chromium.execute_script("window.left = true")
         yield
         arrived = "return !window.left && document.readyState === 'complete'"
-        wait_until(lambda: self.chromium.execute_script(arrived))
+
+        def has_arrived():
+            with suppress(WebDriverException):  # The page went while the script ran.
+                return self.chromium.execute_script(arrived)
+
+        wait_until(has_arrived)
 
     def keys(self, *keys):
         ActionChains(self.chromium).send_keys(*keys).perform()

@@ -143,10 +143,10 @@ def test_an_agent_keeps_its_lease_while_its_token_cannot_be_checked(ledger, conn
     ledger.external_task("brief", lease=0.6).submit()
     with TestClient(create_app(ledger, TOKEN)) as http, ThreadPoolExecutor() as pool:
         agent = Agent(Holder(ledger, http, "agent"))
-        (run,) = agent.claim("brief", wait=20)
         with connect() as operator:
-            operator.execute("lock table _token")
+            (run,) = agent.claim("brief", wait=20)
             beating = pool.submit(wait_until, lambda: agent.beat(run) or operator.closed)
+            operator.execute("lock table _token")
             overdue = "select 1 from incarnations where id = %s and now() > expires_at + lease"
             wait_until(lambda: sql(overdue, agent.id))
         assert beating.result() is True and run.finish(result=1)["state"] == "done"

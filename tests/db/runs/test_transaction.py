@@ -143,6 +143,7 @@ def test_a_constraint_that_fails_at_commit_fails_the_run(ledger, sql, write, wri
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_a_distant_run_takes_two_round_trips(distant, proxy, write, writes, is_async):
     def work(db, name):
         if name == "undone":
@@ -190,6 +191,7 @@ def test_an_idle_relay_gives_its_connections_back(ledger, sql, tune, write, writ
     assert len(writes()) == 20
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_more_handlers_than_connections_wait(ledger, sql, write, writes):
     @ledger.task
     def blocking(name: str):

@@ -7,13 +7,8 @@ import pytest
 from jobledger.engine.claim.claims import claim_jobs, survey_outbox
 from jobledger.engine.claim.lanes import Lanes
 from jobledger.relay import claimer
-from jobledger.relay.dispatcher import Dispatcher
 
-
-@pytest.fixture(autouse=True)
-def keep_claimed_jobs(monkeypatch):
-    """On a stalled machine a relay hands waiting jobs back, and later ones may overtake them."""
-    monkeypatch.setattr(Dispatcher, "hand_back", lambda *_, **__: None)
+pytestmark = pytest.mark.usefixtures("keep_claimed_jobs")
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ def test_a_relay_serves_only_its_queues(ledger, note, seen):
     assert (jobs[1].snapshot().queue, jobs[1].snapshot().state) == ("b", "pending")
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_higher_priority_goes_first(ledger, note, seen):
     priorities = [0, 5, -3, 9, 2, 7, -1, 1, 2**31 - 1, 1 - 2**31]
     ledger.submit_many(note.using(priority=n).request(n) for n in priorities)
@@ -38,6 +39,7 @@ def test_higher_priority_goes_first(ledger, note, seen):
     assert seen == sorted(priorities, reverse=True)
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_priority_holds_across_tasks_and_queues(ledger, note, seen):
     @ledger.task
     async def other(n: int):
@@ -49,6 +51,7 @@ def test_priority_holds_across_tasks_and_queues(ledger, note, seen):
     assert seen == [9] * 20 + [5] * 20 + [0] * 20
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_equal_priority_goes_in_order(ledger, note, seen):
     ledger.submit_many(note.request(n) for n in range(300))
     ledger.relay(concurrency=1).run(until_idle=True)

@@ -5,24 +5,29 @@ from tests.waiting import wait_until
 
 
 @pytest.mark.parametrize("options", [{"on_crash": "hold"}, {"global_concurrency": 5}])
-def test_a_flood_of_short_jobs_starves_no_task_that_is_never_prefetched(ledger, options):
-    order = []
+def test_a_flood_of_short_jobs_starves_no_task_that_is_never_prefetched(
+    ledger, connect, tune, options
+):
+    tune(max_survey_gap=0)
+    order, tx = [], connect()
 
     @ledger.task
     async def flood() -> None:
         order.append("flood")
         if len(order) == 2000:
-            await careful.using(tx=None).asubmit()
+            tx.commit()  # It blocks, so the flood cannot run ahead of a slow submit.
 
     @ledger.task(**options)
     async def careful() -> None:
         order.append("careful")
 
     ledger.submit_many([flood.request()] * 40_000)
+    careful.using(tx=tx).submit()
     ledger.relay().run(until_idle=True)
     assert order.index("careful") < 30_000
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_queues_take_turns(ledger):
     order = []
 
@@ -36,6 +41,7 @@ def test_queues_take_turns(ledger):
     assert order[:20].count("second") == 3
 
 
+@pytest.mark.usefixtures("keep_claimed_jobs")
 def test_priorities_hold_across_tasks(ledger):
     order = []
 

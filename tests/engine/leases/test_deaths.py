@@ -8,6 +8,13 @@ from jobledger.core.retry import FAIL_AFTER_CRASHES, SEPARATE_AFTER_CRASHES
 from tests.waiting import wait_until
 
 
+@pytest.fixture
+def recover(ledger, fleet, monkeypatch):
+    """Requeues a dead relay's jobs at once, so that the next relay cannot claim them apart."""
+    monkeypatch.setattr(tempfile, "tempdir", str(fleet.folder / "here"))
+    return lambda: wait_until(ledger.admin.recovery().apply)
+
+
 def test_a_neighbour_proves_a_death_and_finished_steps_stay(ledger, fleet, sql, writes, outcomes):
     victim = fleet.start()
     job = ledger.ref("stepping").using(key="k").submit(name="first")
@@ -81,14 +88,15 @@ def test_a_job_that_holds_is_not_prefetched_or_rerun_unasked(ledger, fleet, sql,
 
 
 @pytest.mark.parametrize("script", [False, True], ids=["spawned", "forked"])
-def test_a_poison_job_fails_and_its_neighbours_finish(ledger, fleet, writes, outcomes, script):
+def test_a_poison_job_fails_and_its_neighbours_finish(
+    ledger, fleet, writes, outcomes, recover, script
+):
     # One claim takes all of them, so they die together.
     requests = [ledger.ref("bystander").request(name=f"n{n}") for n in range(3)]
     *neighbours, poison = ledger.submit_many([*requests, ledger.ref("poison").request()])
     for _ in range(2):
         assert fleet.start(wait=False).wait(30) == -signal.SIGKILL
-        # Requeued at once, so that the next relay cannot claim them apart.
-        assert fleet.launch("-m", "jobledger", "recover", "--apply").wait(30) == 0
+        recover()
     survivor = fleet.start(script=script)
     with pytest.raises(JobFailed, match="(?s)poison job.*3 times.*SIGKILL"):
         poison.result(40)
@@ -101,9 +109,8 @@ def test_a_poison_job_fails_and_its_neighbours_finish(ledger, fleet, writes, out
 
 
 def test_a_job_that_ends_its_container_fails_and_its_neighbour_does_not(
-    ledger, fleet, outcomes, monkeypatch
+    ledger, fleet, outcomes, recover
 ):
-    monkeypatch.setattr(tempfile, "tempdir", str(fleet.folder / "here"))
     poison, neighbour = ledger.submit_many(
         ledger.ref(task).request() for task in ("ends_its_container", "outlasts_relays")
     )
@@ -111,8 +118,7 @@ def test_a_job_that_ends_its_container_fails_and_its_neighbour_does_not(
         relay = fleet.start(wait=False)
         (fleet.folder / "relay").write_text(str(relay.pid))
         assert relay.wait(30) == -signal.SIGKILL
-        # Requeued at once, so that the next relay cannot claim them apart.
-        wait_until(ledger.admin.recovery().apply)
+        recover()
     with pytest.raises(JobFailed, match="poison job: 10 relays died"):
         poison.result(0)
     fleet.start()

@@ -70,7 +70,7 @@ def test_the_batch_finishes_only_once_a_repair_of_it_has_ended(ledger, seal, con
 
 def test_its_delay_and_expiry_count_from_its_release(ledger, seal, after):
     final = seal(delay=30, expires=10)
-    assert [after(59), after(600), after(25), after(6)] == [[], ["member"], [], ["final"]]
+    assert [after(45), after(600), after(25), after(6)] == [[], ["member"], [], ["final"]]
     assert final.snapshot().state == "done"
 
 

@@ -1,6 +1,7 @@
 """A call that fails is split until the bad job is alone, and only that one pays."""
 
 import asyncio
+import json
 import os
 import signal
 import time
@@ -80,7 +81,13 @@ def test_an_outage_costs_each_job_four_calls_and_one_attempt(
 
 
 @pytest.mark.parametrize("kind", ["def", "async", "isolated"])
-def test_only_the_job_that_times_out_pays(bulk, fill, drain, troubled, kind):
+def test_only_the_job_that_times_out_pays(bulk, fill, drain, troubled, delay_timeouts, kind):
+    def is_stuck(execution):
+        ids = [json.loads(claim.args)["id"] for claim in execution.claims]
+        return BAD in ids and ids in bulk.calls()
+
+    delay_timeouts(is_stuck)
+
     def then(ids):
         if BAD in ids and kind == "def":
             wait_until(lambda: current_run().stopping)

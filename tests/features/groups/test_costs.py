@@ -11,9 +11,12 @@ from jobledger.engine.claim.lanes import Lane
 from jobledger.engine.groups.lines import clean_up_groups
 from jobledger.engine.needs import Needs
 from tests.engine.test_costs import reads  # noqa: F401
+from tests.waiting import wait_until
 
 TABLES = "outbox live_run job group_turn group_line group_notice group_start group_setting"
 ROOM = 20
+OTHER_SNAPSHOTS = """select pid from pg_stat_activity
+    where datname = current_database() and backend_xmin is not null and pid <> pg_backend_pid()"""
 
 
 @pytest.fixture(params=["analysed when empty", "analysed when full", "never analysed"])
@@ -60,7 +63,8 @@ def test_a_claim_and_a_survey_read_no_more_among_many(
         relay.admit()
         fill(task, [f"new {count} {n}" for n in range(5)])
         analyse()
-        # The first readers mark the dead rows of all that.
+        # The first readers mark the dead rows of all that, unless autovacuum still sees them.
+        wait_until(lambda: not sql(OTHER_SNAPSHOTS))
         sql("select _survey_outbox(null)"), sql("begin"), sql(claim), sql("rollback")
         ((before,),) = sql("select count(*) from _live_run")
         costs = reads(claim), reads("select _survey_outbox(null)")

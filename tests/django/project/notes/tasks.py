@@ -23,7 +23,7 @@ def write(text):
 @ledger.task
 def once(text: str) -> None:
     write(text)
-    if text == "fatal" and current_run().generation == 1:
+    if text == "fatal" and not ledger.job(current_run().job_id).snapshot().crashes:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
