@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from sqlalchemy import Connection, Engine, event
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker
 from sqlalchemy.ext.horizontal_shard import ShardedSession
-from sqlalchemy.orm import Session, sessionmaker
+from sqlalchemy.orm import Session, SessionTransaction, sessionmaker
 
 from jobledger.errors import InvalidRequest
 
@@ -27,9 +27,25 @@ class RunSession(Session):
     run_transaction: Owner
     # Whether the application's class has a `commit` of its own.
     overrides_commit = False
+    # A session's transaction starts on the connection only at the session's own next statement.
+    # A borrower's statements before that are beyond its rollback.
+    started_transaction: object = None
+    has_missed_statements = has_incomplete_rollback = False
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Connection:
         return self.run_transaction.connection()
+
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        begun = super().begin(nested)
+        if nested:
+            self.connection()  # Set the savepoint now, before any statement of a borrower.
+        return begun
+
+    def note_borrowed_statement(self) -> None:
+        if (current := self.get_transaction()) is None:
+            self.has_missed_statements |= self.join_transaction_mode == "create_savepoint"
+        else:
+            self.has_missed_statements |= current is not self.started_transaction
 
     def commit(self) -> None:
         if self.run_transaction.first:
@@ -54,8 +70,19 @@ class RunSession(Session):
         return not (self.new or self.deleted or self.identity_map.check_modified())
 
 
+def _on_begin(session: RunSession, *_: object) -> None:
+    session.started_transaction = session.get_transaction()
+    if session.join_transaction_mode == "rollback_only":  # Its rollback now undoes everything.
+        session.has_missed_statements = False
+
+
+def _on_rollback(session: RunSession, ended: SessionTransaction) -> None:
+    session.has_incomplete_rollback |= session.has_missed_statements and ended.parent is None
+
+
 def _on_commit(session: RunSession) -> None:
     if not session.in_nested_transaction():
+        session.has_missed_statements = False
         session.run_transaction.on_session_commit()
 
 
@@ -94,6 +121,8 @@ class Sessions:
         self._class: Any = type("RunSession", (RunSession, base), members)
         # First, so that the application's `after_commit` listeners follow the real commit.
         event.listen(self._class, "after_commit", _on_commit, insert=True)
+        event.listen(self._class, "after_begin", _on_begin)
+        event.listen(self._class, "after_soft_rollback", _on_rollback)
         event.listen(self._class, "before_attach", _on_attach)
         # SQLAlchemy gives a class its parents' listeners at its first use, with no lock. A thread
         # that came in the middle would miss them, a row filter included.

@@ -108,7 +108,7 @@ class SessionTransaction:
     ) -> LentConnection:
         """Its connection for another library, usable until this transaction commits or closes."""
         driver = self.connection().connection.driver_connection
-        lent = LentConnection(driver, self._inspect, loop, context, cursor_class)
+        lent = LentConnection(driver, self._note_borrowed, loop, context, cursor_class)
         self._lent = [*self._lent, lent]
         return lent
 
@@ -116,6 +116,11 @@ class SessionTransaction:
         lent, self._lent = self._lent, ()
         for each in lent:
             each.take_back()
+
+    def _note_borrowed(self, query: Any, params: Any) -> None:
+        self._inspect(query, params)
+        if self._session is not None:
+            cast(RunSession, self._session).note_borrowed_statement()
 
     def _inspect(self, query: Any, params: Any) -> None:
         """Look at a borrower's statement before it is sent."""
@@ -125,6 +130,15 @@ class SessionTransaction:
         if self.borrower:
             self._take_back()
             self.borrower.before_commit()
+            if (
+                self._session is not None
+                and cast(RunSession, self._session).has_incomplete_rollback
+            ):
+                raise LedgerError(
+                    "a rollback of run.db could not undo the ORM queries that followed its begin() "
+                    "or commit(), so nothing is committed; undo them with transaction.atomic() or "
+                    "run.db.begin_nested()"
+                )
 
     def _connect(self) -> Connection:
         raise NotImplementedError

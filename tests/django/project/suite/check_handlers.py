@@ -14,7 +14,7 @@ from django.db import (
 from sqlalchemy import text
 from typing_extensions import TypedDict
 
-from jobledger import Fail, current_run
+from jobledger import Fail, LedgerError, current_run
 from jobledger.django import ledger
 from jobledger.testing import drain
 from tests.django.project.notes.models import Note
@@ -207,12 +207,9 @@ def roll_back_after_a_commit(db, work):
 
 def roll_back_a_savepoint(db, work):
     with db.begin_nested():
-        db.execute(text("select 1"))
         work("kept")
     with suppress(KeyError), db.begin_nested():
-        db.execute(text("select 1"))
         with db.begin_nested():
-            db.execute(text("select 1"))
             work("undone")
         raise KeyError
 
@@ -228,6 +225,26 @@ def test_run_db_undoes_writes_with_their_callbacks(either, task, notes, undo):
     task(lambda: undo(current_run().db, work)).submit()
     drain(ledger)
     assert notes() == called == ["kept"]
+
+
+def roll_back_what_follows_a_commit(db):
+    db.commit()
+    write("undone")
+    db.rollback()
+
+
+def roll_back_a_block(db):
+    with suppress(KeyError), db.begin():
+        write("undone")
+        raise KeyError
+
+
+@pytest.mark.parametrize("undo", [roll_back_what_follows_a_commit, roll_back_a_block])
+def test_a_rollback_that_misses_a_write_commits_nothing(either, task, notes, undo):
+    task(lambda: undo(current_run().db)).submit()
+    with pytest.raises(LedgerError, match="could not undo the ORM queries"):
+        drain(ledger)
+    assert notes() == []
 
 
 def test_async_db_undoes_writes_with_their_callbacks(commits, task, notes):
