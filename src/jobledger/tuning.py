@@ -26,6 +26,7 @@ class Tuning:
     busy_poll: float = 0.025
     # Where dead rows make a survey of the outbox slow, surveys are spaced out by up to this.
     max_survey_gap: float = 0.7
+    retry_refused_claim_after: float = 2.0
     reconcile_every: float = 5.0
     declare_schedules_every: float = 3.0
     # How often to ask again whether a schedule's database is this relay's, after a failure.

@@ -132,6 +132,23 @@ def test_an_orphan(ledger, work, refuse, mend, stranger, claim, sql):
         assert jobs[0].result(20)
 
 
+@pytest.mark.parametrize("group", [None, "g"])
+def test_a_claim(ledger, work, refuse, mend, tune, group):
+    tune(retry_refused_claim_after=0.3)
+    jobs = ledger.submit_many(work.task.using(group=group).request(str(n)) for n in range(20))
+    refused = [jobs.pop(11), jobs.pop(3)]
+    other = work.holding.submit("other")
+    refuse("insert on _live_run", f"new.job_id in ({refused[0].id}, {refused[1].id})")
+    with ledger.relay() as relay:
+        assert other.result(20) and work.holding.submit("later").result(20)
+        assert group or all(job.result(20) for job in jobs)
+        named = "jobs of work in queue default" if group else f"job {refused[1].id}%"
+        mend("claiming of refused jobs", named)
+        assert all(job.result(20) for job in jobs + refused)
+        wait_until(lambda: relay.healthy)
+    assert len(work.started) == 22
+
+
 def fail_with(sql, condition):
     """Makes the trigger raise what a timeout or a limit would, without the wait."""
     sql(f"""create or replace function refuse() returns trigger language plpgsql as $$

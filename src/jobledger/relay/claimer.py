@@ -18,12 +18,14 @@ from jobledger.engine.claim.claims import (
 from jobledger.engine.claim.lanes import Lane, Lanes
 from jobledger.engine.leases.incarnations import list_live_runs
 from jobledger.engine.settle.writing import LaneHead, RunRef, change_runs
+from jobledger.errors import DatabaseUnavailable, LedgerError, SchemaError
 from jobledger.registry import TaskSpec
 from jobledger.relay.connections import RelayConnections
 from jobledger.relay.dispatcher import Dispatcher
 from jobledger.relay.gatherer import call_size
 from jobledger.relay.handler import RELEASED
 from jobledger.relay.lease import Lease
+from jobledger.relay.refused_claims import RefusedClaims
 from jobledger.relay.workers.pool import Pool
 from jobledger.service import Service
 from jobledger.tuning import tuning
@@ -54,7 +56,7 @@ class Claimer:
         queues: list[str] | None,
         on_due_work: Callable[[Mapping[str, str]], Mapping[str, str]],
     ) -> None:
-        self.service = Service("claimer")
+        self.service, self.refused = Service("claimer"), RefusedClaims()
         self.claiming = True
         # The incarnation and the run numbers of a claim statement that has had no reply.
         self.unanswered: tuple[str, range] | None = None
@@ -137,7 +139,7 @@ class Claimer:
             and (plan := await self._plan())
         ):
             were_open = len(self._lanes.open)
-            await self._claim(plan)
+            await self._claim(self.refused.narrow(plan))
             # If a lane ran empty, claim from the next ones before a survey can reopen it.
             if len(self._lanes.open) == were_open:
                 return 0
@@ -208,7 +210,7 @@ class Claimer:
         if not self._lanes.open or self._dispatcher.room_in_bytes() <= 0:
             return []
         lanes_of: defaultdict[Pool, list[Lane]] = defaultdict(list)
-        for lane in self._lanes.open.values():
+        for lane in self.refused.usable(self._lanes.open.values()):
             if not (pool := self._pool_for(lane.task, lane.needs)).is_blocked:
                 lanes_of[pool].append(lane)
         plan: list[tuple[Lane, Pool]] = []
@@ -250,7 +252,12 @@ class Claimer:
         first, asked = self._sequence, [lane.as_parameter(n) for n, lane in enumerate(lanes)]
         self._sequence += sum(lane.quota for lane in lanes)
         self.unanswered = context.incarnation, range(first, self._sequence)
-        claims = await self._run(claim_jobs(context.incarnation, first, asked, max_bytes))
+        try:
+            claims = await self._run(claim_jobs(context.incarnation, first, asked, max_bytes))
+        except (DatabaseUnavailable, SchemaError):
+            raise
+        except LedgerError as error:
+            return await self._run(self.refused.add(lanes, error))
         self.unanswered = None
         self._sequence = claims[-1].sequence + 1 if claims else first
         cut_short = bool(claims) and claims[-1].bytes_so_far >= max_bytes

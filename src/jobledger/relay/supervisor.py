@@ -141,6 +141,7 @@ class Supervisor:
         self._settler = settler = Settler(connections, dispatcher, claimer.offer)
         self._monitor = monitor = Monitor(lease, dispatcher, claimer, settler)
         self._start(claimer.service, claimer.turn)
+        self._start(claimer.refused.service, claimer.refused.report)
         self._start(settler.service, settler.turn)
         self._start(settler.refusals, settler.retry_refused)
         for writer in self._group_commit.writers:

@@ -69,13 +69,15 @@ language plpgsql stable @entry as $$
 begin
     return query
     select coalesce(ahead.ranks, '{}'), ahead.job_ids[1]
-    from json_to_recordset(lanes) as l (lane integer, task text, queue text, needs smallint, rank integer, job_id bigint),
+    from json_to_recordset(lanes) as l (
+            lane integer, task text, queue text, needs smallint, rank integer, job_id bigint, set_aside bigint[]),
         lateral (
             select array_agg(rank) as ranks, array_agg(job_id) as job_ids from (
                 (select rank, job_id from _outbox
                     where not _is_grouped(l.needs) and stage = 'ready'
                         and _lane_id(task, queue, needs) = _lane_id(l.task, l.queue, l.needs)
                         and (rank, job_id) >= (l.rank, l.job_id)
+                        and (l.set_aside is null or job_id <> all(l.set_aside))
                     order by rank, job_id limit max_rows)
                 union all
                 select rank, job_id from _group_line
@@ -123,7 +125,7 @@ begin
         end as room
         from json_to_recordset(lanes) as l (
             lane integer, task text, queue text, needs smallint, rank integer, job_id bigint,
-            last_rank integer, quota integer, concurrency integer, rate integer, period float8)
+            last_rank integer, quota integer, concurrency integer, rate integer, period float8, set_aside bigint[])
     ), found as (
         select e.ctid as outbox_row, lane.lane, e.size, lane.concurrency is not null as fleet_limited,
             null::boolean as group_limited, e.job_id as place, e.rank
@@ -133,6 +135,7 @@ begin
                 and _lane_id(task, queue, needs) = _lane_id(lane.task, lane.queue, lane.needs)
                 and task = lane.task and queue = lane.queue
                 and (rank, job_id) >= (lane.rank, lane.job_id) and rank <= lane.last_rank
+                and (lane.set_aside is null or job_id <> all(lane.set_aside))
             order by rank, job_id limit lane.room
             for update skip locked) e
         -- After the limit, so that a backlog of expired jobs is not read through.

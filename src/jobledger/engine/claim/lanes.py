@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -45,6 +45,12 @@ class Lane:
     ungrouped_went_last: bool = False
     # The relay has lately run only this task, so it knows how soon a job claimed ahead will start.
     is_pace_known: bool = False
+    # Jobs to pass over, because the database has refused to start them.
+    set_aside: Sequence[int] = ()
+
+    @property
+    def name(self) -> tuple[str, str, int]:
+        return self.task, self.queue, self.needs
 
     @property
     def has_groups(self) -> bool:
@@ -83,6 +89,8 @@ class Lane:
             "rate": self.rules.rate,
             "period": self.rules.period,
         }
+        if self.set_aside:
+            parameter["set_aside"] = self.set_aside
         if self.has_groups:
             parameter["call_size"] = self.call_size
             parameter["ungrouped_went_last"] = self.ungrouped_went_last
@@ -244,7 +252,7 @@ class Lanes:
             lane.ungrouped.cursor = (own[-1].rank, own[-1].job_id + 1)
 
     def _close(self, lane: Lane) -> None:
-        name = (lane.task, lane.queue, lane.needs)
+        name = lane.name
         self.open.pop(name, None)
         self._emptied.pop(name, None)
         self._emptied[name] = lane
