@@ -147,7 +147,13 @@ begin
     end if;
 
     for suspended in
-        select e.revision, its.wait from unnest(locked) as i (id),
+        -- The usual case, a few jobs that are all done, is cheaper to find here than in the loop.
+        select e.revision, its.wait, (its.wait).awaited between 1 and 20 and not exists (
+            select from _awaited_job a
+            where job_id = i.id and wait_name between (its.wait).name and (its.wait).name
+                and not exists (select from _outcome where job_id = a.awaited_id and state = 'done' offset 0)
+            order by wait_name, awaited_id offset 0) as all_are_done
+        from unnest(locked) as i (id),
             lateral (select generation, revision from _outbox where job_id = i.id offset 0) e,
             lateral (
                 select _wait as wait from _wait
@@ -163,6 +169,13 @@ begin
             if false
                 or @each(wait_can_end)(w)
             then
+                satisfied := satisfied || w.job_id;
+            end if;
+            continue;
+        elsif suspended.all_are_done then
+            if w.name = '' then
+                dependants := dependants || w.job_id;
+            else
                 satisfied := satisfied || w.job_id;
             end if;
             continue;
