@@ -2,6 +2,7 @@
 
 import json
 import logging
+import select
 import signal
 import subprocess
 import sys
@@ -64,6 +65,10 @@ class Child:
             (self._pipe, pipe), (self._control_pipe, control_pipe) = Pipe(), Pipe()
             with pipe, control_pipe, liveness_lock.shared() as lock:
                 start([pipe.fileno(), control_pipe.fileno(), *lock])
+        # Kept, since `wait` and `Connection.poll` build a selector for each call.
+        self._poller = select.poll()
+        for end in (self._pipe, self._control_pipe):
+            self._poller.register(end, select.POLLIN)
 
     def _spawn(self, descriptors: list[int]) -> None:
         command = [sys.executable, "-P", "-m", reaper.__name__, *map(str, descriptors[:2])]
@@ -91,7 +96,9 @@ class Child:
         while not self.exit_reason:
             if overdue():
                 self._end()
-            elif wait([self._pipe, self._control_pipe], _TICK):
+            elif ready := dict(self._poller.poll(_TICK * 1000)):
+                if self._pipe.fileno() in ready:
+                    return True
                 break
         # Even a child that has just been killed may have answered first.
         return self._pipe.poll()
@@ -131,7 +138,7 @@ class Child:
     def can_run(self, execution: Execution) -> bool:
         # A fork runs only tasks that need one, and a new interpreter only those it can import.
         alike = (self._spawned is None) == self._context.store.registry.needs_fork(execution.spec)
-        alive = not self.exit_reason and not wait([self._pipe, self._control_pipe], 0)
+        alive = not self.exit_reason and not self._poller.poll(0)
         return alike and alive and self._context is execution.context
 
 
