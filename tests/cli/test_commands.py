@@ -40,8 +40,9 @@ def test_looking(ledger, cli, broken, drain):
     ledger.batch("b").add([flaky.request(1)])
     drain()
     told = cli("show", job.id)
-    for part in ('{"n": 41}', "42", "ValueError: first try", "fetched", "exited", "Progress"):
+    for part in ('{"n": 41}', "42", "ValueError: first try", "fetched", "Progress"):
         assert part in told
+    assert "Sessions" not in told
     story = cli("show", job.id, "--json")
     assert [run["outcome"] for run in story["runs"]] == ["failed", "done"]
     assert story["diagnostics"] == []

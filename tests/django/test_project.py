@@ -103,6 +103,7 @@ def test_assume_role_owns_the_ledger_behind_pgbouncer(new_database, tmp_path):
 def test_the_ledger_follows_the_settings(project, tmp_path):
     project.environment["ROWS"] = str(rows := tmp_path / "rows.jsonl")
     rows.write_text('{"text": "from a file"}\n')
+    project.environment["JOBLEDGER_SCHEMA"] = "of_another_ledger"
     project.environment["MORE_SETTINGS"] = (
         "JOBLEDGER = {'schema': 'work'}\n"
         "DATABASES['default']['OPTIONS'].update(assume_role='pg_monitor', isolation_level=3)"
@@ -133,6 +134,7 @@ except CommandError as error:
     assert output.count("Usage: manage.py jobledger") == len(main.commands)
     assert project.sql("select task from work.jobs where state = 'pending'") == [("once",)]
     assert "leave out --url" in output
+    assert not re.search(r"MODULE:LEDGER|--url URL|--schema NAME", output)
     assert "there is no job 9" in project.run("jobledger", "show", 9, exits=1)
 
 

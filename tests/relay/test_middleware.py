@@ -207,6 +207,17 @@ def test_a_write_that_its_own_code_does_not_show_fails_with_the_fix(ledger, writ
     assert writes() == []
 
 
+def test_without_middleware_no_error_speaks_of_it(ledger):
+    @ledger.task
+    async def handler():
+        current_run().db.flush()
+
+    handler.submit()
+    with pytest.raises(Fail, match="must not block") as raised:
+        testing.drain(ledger)
+    assert "middleware" not in str(raised.value)
+
+
 def test_what_a_run_says_of_its_job(ledger, drain):
     seen = []
 

@@ -37,8 +37,12 @@ begin
         case when i.status = 'expired' then f.action end, f.subject
     from incarnations i, _repairable_fault(
         'unrecovered_runs', null, null, least(expires_at, ended_at),
-        format('The %s in process %s on %s is %s, with %s runs open. Start a relay, or run jobledger recover.',
-            i.kind, pid, host, case when status = 'ended' then 'dead' else 'silent' end, runs),
+        format('The %s in process %s on %s is %s, with %s runs open. %s.',
+            i.kind, pid, host, case when status = 'ended' then 'dead' else 'silent' end, runs,
+            -- Neither a relay nor `recover` ends an agent's lease.
+            case when i.kind = 'agent' and status = 'expired'
+                then 'Start a server that declares its tasks, or declare it dead'
+                else 'Start a relay, or run jobledger recover' end),
         'declare_dead', id::text) f
     where not cleared and status <> 'alive' and runs > 0;
 end $$;

@@ -123,9 +123,12 @@ def show(ledger: "jobledger.Ledger", as_json: bool, job_id: int, limit: int) -> 
                 else value
             )
             click.echo(f"{name:<12} {output.as_text(shown)}")
+    # A relay's session only repeats its run's outcome.
+    if not detail.runs or detail.runs[-1].kind != "agent":
+        detail = detail._replace(sessions=[])
     for name, columns in _COLUMNS.items():
         if rows := getattr(detail, name):
-            output.print_heading(name.capitalize())
+            output.print_heading("Outbox" if name == "effects" else name.capitalize())
             output.print_table((row._asdict() for row in rows), columns)
     workflows.print_parts(admin, parts)
     if detail.children[workflows.TREE_JOBS :]:

@@ -256,12 +256,12 @@ class Execution(Scope, CanBlock):
         if scope.closed or self.context.is_forked:
             raise self.over_error()
         if is_async != self.spec.is_async and not self.is_bridged:
-            raise Fail(
-                "an async def handler must not block: use run.async_db, asubmit() and apublish(). "
-                "Its middleware can write too, if `run.db` appears in the generator's own body"
-                if self.spec.is_async
-                else "a def handler uses run.db, submit() and publish(), not their async twins"
-            )
+            fix = "an async def handler must not block: use run.async_db, asubmit() and apublish()"
+            if is_async:
+                fix = "a def handler uses run.db, submit() and publish(), not their async twins"
+            elif self.context.middleware:
+                fix += ". A middleware can write if `run.db` appears in the generator's own body"
+            raise Fail(fix)
         if scope.opened is None:
             scope.opened = self.context.transactions.open_transaction(
                 self.spec.is_async,

@@ -135,7 +135,7 @@ def test_an_agent_carries_on_at_another_server(server, postgres_url, schema):
         assert run.finish(result=2)["state"] == "done"
 
 
-def test_a_mounted_api_starts_at_its_first_request(ledger, sql):
+def test_a_mounted_api_starts_at_its_first_request(ledger, sql, cli):
     job = ledger.external_task("work").submit()
     app = Starlette(routes=[Mount("/x/{tenant}/api", create_api(ledger, TOKEN))])
 
@@ -153,3 +153,9 @@ def test_a_mounted_api_starts_at_its_first_request(ledger, sql):
     assert asyncio.run(claim()) == []
     servers = sql("select ended_by from incarnations where kind = 'server'")
     assert [row.ended_by for row in servers] == ["left", "left"]
+
+    # No server is left to end the agent's lease.
+    sql("update _incarnation set renewed_at = renewed_at - interval '1 hour' where kind = 'agent'")
+    (fault,) = ledger.admin.faults(kind="unrecovered_runs")
+    assert "Start a server" in fault.detail
+    assert "Sessions" in cli("show", job.id)

@@ -1,5 +1,6 @@
 """Forwards a management command's arguments to `jobledger`, with the project's ledger."""
 
+import copy
 import sys
 from contextlib import redirect_stderr, redirect_stdout
 from typing import Any
@@ -39,10 +40,24 @@ class ForwardingCommand(BaseCommand):
         stdout, stderr = options.get("stdout") or sys.stdout, options.get("stderr") or sys.stderr
         with redirect_stdout(stdout), redirect_stderr(stderr):
             try:
-                main([*self.prefix, *words], name, default_map=defaults)
+                _without_ledger_options(main)([*self.prefix, *words], name, default_map=defaults)
             except SystemExit as exited:
                 if exited.code:
                     raise
+
+
+def _without_ledger_options(command: click.Command) -> click.Command:
+    """A copy whose help leaves out the parameters that the project's settings supply."""
+    command = copy.copy(command)
+    command.params = [copy.copy(param) for param in command.params]
+    for param in command.params:
+        if isinstance(param, click.Option) and {"--url", "--schema", "--app"} & {*param.opts}:
+            param.hidden, param.envvar = True, None
+        elif param.name == "target":
+            param.metavar = ""
+    if isinstance(command, click.Group):
+        command.commands = {n: _without_ledger_options(c) for n, c in command.commands.items()}
+    return command
 
 
 def _defaults_of(command: click.Command, url: str) -> dict[str, Any]:
