@@ -62,6 +62,7 @@ def test_an_agent_is_declared_dead_and_its_held_job_cancelled(ledger):
         late = {"kind": "ready", "generation": run["generation"], "seq": 0}
         call(f"/incarnations/{agent}/runs/{run['sequence']}/events", events=[late])
         assert "ignored: stale_or_duplicate_seq" in page(f"/jobs/{job.id}")
+        assert "<dt>Session" in page(f"/jobs/{job.id}")
         assert "gpu-7" in page("/relays")
 
         declare_dead = f"/repairs/declare_dead?subject={agent}"
