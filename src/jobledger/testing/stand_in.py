@@ -243,25 +243,32 @@ class StandInRun:
     # The rest implements `RunningHandler`, which submits and log records use.
 
     def passed_on(self, store: object) -> dict[str, Any]:
+        """For the ledger's own use: the options that submitted jobs inherit."""
         return {"context": self.context} | ({"group": self.group} if self.group else {})
 
     def log_fields(self) -> dict[str, Any]:
+        """For the ledger's own use: what log records say about this run."""
         return {name: getattr(self, name) for name in ("job_id", "task", "attempt", "context")}
 
     def blocked(
         self, database: object, subject: int | str, timeout: Any
     ) -> AbstractContextManager[Any]:
+        """For the ledger's own use: wraps a wait such as `job.result()`, and does nothing."""
         return nullcontext(timeout)
 
     def loop_from_thread(self) -> None:
+        """For the ledger's own use: a stand-in has no event loop."""
         return None
 
     @property
     def store(self) -> None:
+        """For the ledger's own use: a stand-in has no database."""
         return None
 
     def belongs_to(self, store: object) -> bool:
+        """For the ledger's own use: submits to any ledger join this run."""
         return True
 
     def transaction(self, is_async: bool) -> Any:
+        """For the ledger's own use: submits are made in the test's `session`."""
         return SimpleNamespace(session=self.db, async_session=self.db, turn=self._turn)
