@@ -57,7 +57,7 @@ def test_a_change_restarts_the_relay_gently_and_a_syntax_error_only_pauses_it(
     running = version.submit()
     wait_until(lambda: running.snapshot().generation)
     deploy("(")
-    wait_until(lambda: "finishing 1 runs" in log())
+    wait_until(lambda: "finishing 1 run," in log())
     (tmp_path / "hold").unlink()
     assert running.result(20)[0] == 1
     assert outcomes(running) == ["done"]

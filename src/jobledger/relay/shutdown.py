@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from jobledger.clock import monotonic
+from jobledger.plurals import count_of
 from jobledger.relay import forks
 from jobledger.relay.claimer import Claimer
 from jobledger.relay.dispatcher import Dispatcher
@@ -47,7 +48,7 @@ async def finish_runs(
 
     claimer.claiming, dispatcher.is_leaving = False, True
     if not workers_are_idle():
-        log.info("finishing %d runs, for up to %g s", dispatcher.unfinished, grace)
+        log.info("finishing %s, for up to %g s", count_of(dispatcher.unfinished, "run"), grace)
     await until(lambda: workers_are_idle() or hurry.is_set(), grace)
     dispatcher.stop_all()
     await until(workers_are_idle, STOP_WAIT)

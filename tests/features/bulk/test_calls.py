@@ -182,8 +182,8 @@ def test_middleware_and_logs_see_the_call(bulk, fill, ledger, caplog):
         (lambda run: run.step("a", int), "an ordinary task for work that needs steps"),
         (lambda run: run.emit(1), "return a result for each row"),
         (lambda run: run.progress(1), "put the jobs in a batch"),
-        (lambda run: [], "returned 0 results for 1 rows"),
-        (lambda run: "a", "returned a str for 1 rows"),
+        (lambda run: [], "returned 0 results for 1 row;"),
+        (lambda run: "a", "returned a str for 1 row;"),
         (lambda run: [object()], "a result of t cannot be stored"),
     ],
 )

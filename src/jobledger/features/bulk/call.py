@@ -7,6 +7,7 @@ from jobledger.engine.claim.claims import Claim
 from jobledger.engine.settle.writing import Change
 from jobledger.engine.store import Store
 from jobledger.errors import Fail, InvalidRequest, RunReplaced
+from jobledger.plurals import count_of
 from jobledger.relay.execution import Execution
 from jobledger.relay.failures import judge_failure
 from jobledger.relay.handler import DONE
@@ -80,10 +81,10 @@ class BulkCall(Execution):
             return
         if value is not None and (not isinstance(value, list | tuple) or len(value) != len(rows)):
             is_list = isinstance(value, list | tuple)
-            given = f"{len(value)} results" if is_list else f"a {type(value).__name__}"
+            given = count_of(len(value), "result") if is_list else f"a {type(value).__name__}"
             raise Fail(
-                f"{self.spec.name} returned {given} for {len(rows)} rows; return None, or a list "
-                "with a result or an exception for each row, in their order"
+                f"{self.spec.name} returned {given} for {count_of(len(rows), 'row')}; return None, "
+                "or a list with a result or an exception for each row, in their order"
             )
         results, ends, failed = iter(value or ()), [], []
         for place, claim in enumerate(self.claims):
