@@ -13,9 +13,14 @@ import psycopg
 from sqlalchemy import text
 
 import jobledger
+from jobledger.tuning import tuning
 
 SOURCE = str(Path(jobledger.__file__).parents[1])
 INTERVAL = 0.04
+
+if sys.argv[1:2] == ["relay"]:
+    # The pause after a slow survey would add 0.7 s to the time for which the upgrade blocks jobs.
+    tuning.max_survey_gap = 0
 
 ledger = jobledger.Ledger()
 
