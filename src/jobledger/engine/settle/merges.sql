@@ -12,8 +12,8 @@ begin
         locked := locked || array(select job_id from _live_run where job_id = any(ids) order by job_id for update);
         ids := array(
             select id from (select unnest(ids) except select unnest(locked)) as rest (id),
-                lateral (select state, stage from _job_state where job_id = id limit 1) s
-            where s.state = 'pending' and s.stage is distinct from 'merged');
+                lateral (select stage from _job_state where job_id = id and source <> 'outcome' limit 1) s
+            where s.stage is distinct from 'merged');
     end loop;
 end $$;
 
