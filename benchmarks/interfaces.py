@@ -12,7 +12,7 @@ from benchmarks.shells import run_command, server
 from benchmarks.workload import SCHEMA, TEXT, ledger, on_coroutine
 
 INTERFACES = ["sync", "async", "SQL", "HTTP", "command"]
-# Each call is repeated for this long, or this often.
+# Each call is repeated for this long, but at most this often.
 SECONDS, MAX_CALLS = 0.2, 500
 # 100 kB that do not compress.
 LARGE = os.urandom(50_000).hex()

@@ -36,8 +36,7 @@ def vary_sizes() -> None:
 
 
 def vary_conditions() -> None:
-    for count in (1000, 100_000):
-        bench.report(f"drain, a backlog of {count:,}", drain_plain(on_coroutine, count))
+    bench.report("drain, a backlog of 1,000", drain_plain(on_coroutine, 1000))
     for task, seconds, count in [
         (workload.wait, 0.01, 40_000),
         (workload.block, 0.01, 6000),
@@ -65,7 +64,6 @@ def drain_features() -> None:
     for name, task, count in [
         ("threads", on_thread, 100_000),
         ("child processes", workload.in_child, 10_000),
-        ("global_concurrency=200", workload.limited, 30_000),
         ("timers", on_coroutine.using(delay=0.001), 50_000),
     ]:
         bench.report(f"drain, {name}", drain_plain(task, count))
