@@ -28,6 +28,8 @@ OLD_VIEWS = """jobs runs sessions steps progress diagnostics owners outbox incar
 CHANGED = {
     ("jobs", "error"): "case when state <> 'pending' then error end",
     ("faults", "remedy"): "null",
+    # The advice about a silent agent is new.
+    ("faults", "detail"): "regexp_replace(detail, 'Start a (server|relay).*', '')",
     **{("queues", name): "null" for name in ("scheduled", "done", "failed", "cancelled")},
 }
 DESCRIBE = "select * from jobledger.describe_ledger()"

@@ -74,7 +74,8 @@ declare
     since timestamptz := coalesce(greatest(f.since, f.accepted_since), '-infinity');
     until timestamptz := coalesce(f.until, 'infinity');
     -- A topic may have no sums of its own.
-    summed_as text[] := f.task || (select '{topic:(other)}'::text[] from unnest(f.task) t where t ^@ 'topic:' limit 1);
+    summed_as text[] := f.task || (
+        select '{topic:(other)}'::text[] from unnest(f.task) t where t not in (select k.name from _task k) limit 1);
 begin
     return array(
         select r.id_range from _total_count t, lateral (

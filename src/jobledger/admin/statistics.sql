@@ -57,7 +57,9 @@ end $$;
 
 -- Topic names can contain IDs, so only the first 200 topics get sums of their own. The others are
 -- counted together as topic:(other).
-create view _named_topic as select distinct task from _total_count where queue = 'messages' and task ^@ 'topic:';
+-- A count does not record its jobs' kind. A topic is a name in the queue of messages that is no declared task.
+create view _named_topic as
+select distinct task from _total_count where queue = 'messages' and task not in (select name from _task);
 create view _topic_room as select greatest(200 - count(*), 0) as topics from _named_topic;
 
 create function _add_to_sums(taken _recent_count[]) returns void language plpgsql as $$
@@ -66,11 +68,12 @@ declare
 begin
     with other_topic as (
         select distinct task from unnest(taken)
-        where task ^@ 'topic:' and state <> 'pending' and task not in (table _named_topic)
+        where queue = 'messages' and state <> 'pending' and task not in (table _named_topic)
+            and task not in (select name from _task)
         order by task offset (table _topic_room)
     ), settled as (
         select at, coalesce(nullif(queue, ''), 'default') as queue, state, jobs, batch_id, id_range,
-            case when task ^@ 'topic:' and task in (table other_topic) then 'topic:(other)' else task end as task
+            case when queue = 'messages' and task in (table other_topic) then 'topic:(other)' else task end as task
         from unnest(taken) where state <> 'pending'
     ), for_all_time as (
         insert into _total_count as t (queue, task, state, jobs, kept)
@@ -125,8 +128,8 @@ from (
     select queue, task, state, jobs, kept from _total_count
     union all
     select coalesce(nullif(queue, ''), 'default'),
-        case when task ^@ 'topic:' and (table _topic_room) = 0 and task not in (table _named_topic)
-            then 'topic:(other)' else task end,
+        case when queue = 'messages' and (table _topic_room) = 0 and task not in (table _named_topic)
+            and task not in (select name from _task) then 'topic:(other)' else task end,
         state, greatest(jobs, 0), jobs
     from _recent_count where state <> 'pending'
 ) t group by queue, task, state;
