@@ -42,6 +42,9 @@ def time_pages() -> None:
                 if "after" not in query and "has" not in query:
                     links[*query, query.get("state"), query.get("queue")] = link
             bench.report(f"GET {path}", median_ms(partial(request, path)), "ms")
+        for action in ("retry", "cancel"):
+            ask = partial(request, f"/repairs/many/{action}?task=task_7", until=b"Listing")
+            bench.report(f"the count in the preview of a {action}", median_ms(ask), "ms")
         times = {}
         for link in links.values():
             if b"No match so far" in request(link):

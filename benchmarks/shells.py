@@ -26,17 +26,23 @@ def run_command(*args: object) -> None:
 
 @contextmanager
 def server(*target: str) -> Iterator[Callable[..., bytes]]:
-    """Gives a way to GET a path, or to POST a body to it, on one connection."""
+    """Gives a way to GET a path, or to POST a body to it, on one connection.
+
+    With `until`, it reads the answer only as far as those bytes.
+    """
     port = free_port()
     connection = HTTPConnection("127.0.0.1", port)
 
-    def request(path: str, body: dict | None = None) -> bytes:
+    def request(path: str, body: dict | None = None, until: bytes = b"") -> bytes:
         method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
         connection.request(method, path, data, {"Authorization": f"Bearer {TOKEN}"})
         response = connection.getresponse()
         if response.status >= 400:
             raise RuntimeError(f"{path} answered {response.status}")
-        return response.read()
+        if not until:
+            return response.read()
+        with closing(connection):
+            return next(line for line in response if until in line)
 
     def is_up() -> object:
         connection.close()

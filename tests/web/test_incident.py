@@ -165,6 +165,22 @@ def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch
     assert 0 < page.text.index("<progress") < page.text.index("3 jobs cancelled.")
 
 
+def test_a_long_preview_shows_its_count_before_its_list_is_made(http, ledger, monkeypatch):
+    ledger.submit_many(ledger.ref("listed").request() for _ in range(3))
+    shown, steps = Event(), Work.steps
+
+    def show_steps(work):
+        for doing, share in steps(work):
+            yield doing, share
+            if doing != "Searching":
+                shown.set()
+
+    monkeypatch.setattr(Work, "steps", show_steps)
+    monkeypatch.setattr(Work, "on_search", lambda *_: shown.wait(20))
+    page = http.get("/repairs/many/cancel?task=listed").text
+    assert 0 < page.index("Listing 3 jobs") < page.index("Cancel 3 jobs")
+
+
 def test_work_that_fails_after_its_page_was_closed_is_logged(caplog):
     work = Work(lambda work: work.abandoned.wait(20) / 0)
     work.abandoned.set()

@@ -75,7 +75,19 @@ def _unpack_ids(packed: str) -> list[int]:
     raise InvalidRequest("the form's list of jobs is damaged or too long; open the preview again")
 
 
+class _NeedsSearch(Exception):
+    pass
+
+
+def _refuse_search(share: float) -> None:
+    raise _NeedsSearch
+
+
 def _list_jobs(admin: Admin, filters: dict[str, Any], work: Work) -> Context:
+    # Most filters can be counted at once, so the count need not wait for a long list.
+    with suppress(_NeedsSearch):
+        jobs = admin.count(on_search=_refuse_search, **filters)
+        work.name_search(f"Listing {count_of(jobs, 'job')}")
     shown_at = admin.now()
     ids = admin.job_ids(on_search=work.on_search, **filters)
     if not ids:

@@ -30,7 +30,8 @@ class Work:
 
     def __init__(self, function: Callable[["Work"], Any]) -> None:
         self.abandoned = Event()
-        self._progress = "Searching", 0.0
+        self._search_name = "Searching"
+        self._progress = self._search_name, 0.0
         self._outcome: Future[Any] = Future()
         Thread(target=copy_context().run, args=(self._run, function), daemon=True).start()
 
@@ -46,7 +47,11 @@ class Work:
         """Note the progress, or stop the search if the operator has left the page."""
         if self.abandoned.is_set():
             raise _Abandoned
-        self._progress = "Searching", share
+        self._progress = self._search_name, share
+
+    def name_search(self, name: str) -> None:
+        """Show this in place of "Searching"."""
+        self._search_name, self._progress = name, (name, 0.0)
 
     def on_progress(self, done: int, total: int) -> None:
         """Note the progress. A repair goes on even if the operator has left the page."""
