@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from jobledger.db.operation import drive, rows_of
+from jobledger.features.agents.operations import end_agent
 from tests.features.agents.clients import ROOT, ok, problem
 from tests.waiting import wait_until
 
@@ -135,6 +137,19 @@ def test_leaving_hands_runs_back(api):
     ok(api.http.delete(run.agent.path))
     assert (outcomes(api, run), api.job(run.job_id)["crashes"]) == (["stopped"], 0)
     assert api.agent().claim(wait=20)[0].attempt == 1
+
+
+def test_a_run_that_is_claimed_while_its_agent_leaves_is_handed_back_too(server, ledger, sql):
+    run, late = server.running(), []
+
+    def execute(query):
+        if "_end_agent" in query.sql and not late:
+            late.extend(run.agent.claim(wait=20))
+        return ledger._database.run(rows_of(query))
+
+    drive(end_agent(run.agent.id), execute)
+    assert sql("select outcome from runs") == [("stopped",)] * 2
+    assert sql("select ended_at is not null from incarnations where kind = 'agent'") == [(True,)]
 
 
 def test_steps_and_progress_outlive_a_run_and_are_fenced(api):

@@ -146,12 +146,18 @@ begin
     listening_since := since;
 end $$;
 
-create function _end_agent(agent_id uuid) returns void language plpgsql @entry set lock_timeout = '2s' as $$
+-- Returns false, and ends nothing, if `only_if_idle` and the agent has a run. Claims take the same lock.
+create function _end_agent(agent_id uuid, only_if_idle boolean) returns boolean
+language plpgsql @entry set lock_timeout = '2s' as $$
 begin
     perform from _incarnation where id = agent_id and kind = 'agent' for no key update;
-    if found then
-        perform _end_incarnations(array[agent_id], 'left');
+    if not found then
+        return true;
+    elsif only_if_idle and exists (select from _live_run where incarnation = agent_id) then
+        return false;
     end if;
+    perform _end_incarnations(array[agent_id], 'left');
+    return true;
 end $$;
 
 -- From now on, only a token that has all of these tasks may act as the agent.

@@ -114,11 +114,14 @@ def end_agent(incarnation: str) -> Operation[None]:
     """Hands its runs back, as a relay does when it shuts down."""
     for _ in range(HAND_BACK_TRIES):
         runs = yield from list_live_runs(incarnation, MAX_ID)
-        stopped = {RunRef(run.job_id, incarnation, run.sequence): _STOPPED for run in runs}
-        if not stopped or not (yield from change_runs(stopped)).missed:
-            break
+        if stopped := {RunRef(run.job_id, incarnation, run.sequence): _STOPPED for run in runs}:
+            yield from change_runs(stopped)
+        # A claim of its own that is still waiting may have taken another run meanwhile.
+        ((has_ended,),) = yield call("_end_agent", incarnation, True)
+        if has_ended:
+            return
     # Whatever stayed locked is recovered as after a crash.
-    yield call("_end_agent", incarnation)
+    yield call("_end_agent", incarnation, False)
 
 
 def claim_for_agent(
