@@ -167,16 +167,7 @@ def test_long_work_shows_its_progress_and_then_its_end(http, ledger, monkeypatch
 
 def test_a_long_preview_shows_its_count_before_its_list_is_made(http, ledger, monkeypatch):
     ledger.submit_many(ledger.ref("listed").request() for _ in range(3))
-    shown, steps = Event(), Work.steps
-
-    def show_steps(work):
-        for doing, share in steps(work):
-            yield doing, share
-            if doing != "Searching":
-                shown.set()
-
-    monkeypatch.setattr(Work, "steps", show_steps)
-    monkeypatch.setattr(Work, "on_search", lambda *_: shown.wait(20))
+    monkeypatch.setattr("jobledger.web.dashboard.bulk_repairs.LONG_LIST", 2)
     page = http.get("/repairs/many/cancel?task=listed").text
     assert 0 < page.index("Listing 3 jobs") < page.index("Cancel 3 jobs")
 

@@ -21,7 +21,7 @@ from jobledger.web.dashboard.progress import Work
 from jobledger.web.dashboard.rendering import local_path
 from jobledger.web.dashboard.repairs import Answer
 
-SAMPLE_ROWS = 10
+SAMPLE_ROWS, LONG_LIST = 10, 1000
 # Enough for tens of millions of IDs.
 MAX_UNPACKED_BYTES = 100_000_000
 _CHANGED = ("retried", "cancelled", "stopping")
@@ -35,7 +35,7 @@ def preview(admin: Admin, params: Params) -> Context:
         "query": as_query(filters),
         "back": local_path(params.get("back", "/jobs")),
         "causes": admin.errors(fingerprint=fingerprint) if fingerprint else [],
-        "work": Work(partial(_list_jobs, admin, filters)),
+        "work": _start_listing(admin, filters),
     }
 
 
@@ -75,19 +75,26 @@ def _unpack_ids(packed: str) -> list[int]:
     raise InvalidRequest("the form's list of jobs is damaged or too long; open the preview again")
 
 
-class _NeedsSearch(Exception):
+class _LongSearch(Exception):
     pass
 
 
-def _refuse_search(share: float) -> None:
-    raise _NeedsSearch
+def _refuse_long_search(share: float) -> None:
+    if share < 1:
+        raise _LongSearch
+
+
+def _start_listing(admin: Admin, filters: dict[str, Any]) -> Work:
+    """Most filters can be counted at once, so the count need not wait for a long list."""
+    listing = partial(_list_jobs, admin, filters)
+    try:
+        jobs = admin.count(on_search=_refuse_long_search, **filters)
+    except _LongSearch:
+        return Work(listing, is_long=True)
+    return Work(listing, f"Listing {count_of(jobs, 'job')}", is_long=jobs > LONG_LIST)
 
 
 def _list_jobs(admin: Admin, filters: dict[str, Any], work: Work) -> Context:
-    # Most filters can be counted at once, so the count need not wait for a long list.
-    with suppress(_NeedsSearch):
-        jobs = admin.count(on_search=_refuse_search, **filters)
-        work.name_search(f"Listing {count_of(jobs, 'job')}")
     shown_at = admin.now()
     ids = admin.job_ids(on_search=work.on_search, **filters)
     if not ids:

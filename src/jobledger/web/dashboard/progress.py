@@ -26,14 +26,21 @@ class _Abandoned(Exception):
 
 
 class Work:
-    """Calls the function with this object, in a thread that acts for the same operator."""
+    """Calls the function with this object, in a thread that acts for the same operator.
 
-    def __init__(self, function: Callable[["Work"], Any]) -> None:
+    Work that `is_long` starts only once its first step is shown, so that it cannot delay the page.
+    """
+
+    def __init__(
+        self, function: Callable[["Work"], Any], doing: str = "Searching", is_long: bool = False
+    ) -> None:
         self.abandoned = Event()
-        self._search_name = "Searching"
-        self._progress = self._search_name, 0.0
+        self._doing, self._progress = doing, (doing, 0.0)
         self._outcome: Future[Any] = Future()
-        Thread(target=copy_context().run, args=(self._run, function), daemon=True).start()
+        self._thread = Thread(target=copy_context().run, args=(self._run, function), daemon=True)
+        self._is_put_off = is_long
+        if not is_long:
+            self._thread.start()
 
     def _run(self, function: Callable[["Work"], Any]) -> None:
         try:
@@ -47,23 +54,22 @@ class Work:
         """Note the progress, or stop the search if the operator has left the page."""
         if self.abandoned.is_set():
             raise _Abandoned
-        self._progress = self._search_name, share
-
-    def name_search(self, name: str) -> None:
-        """Show this in place of "Searching"."""
-        self._search_name, self._progress = name, (name, 0.0)
+        self._progress = self._doing, share
 
     def on_progress(self, done: int, total: int) -> None:
         """Note the progress. A repair goes on even if the operator has left the page."""
         self._progress = f"{done:,} of {total:,} jobs", done / max(total, 1)
 
     def ends_within(self, seconds: float) -> bool:
-        return bool(wait([self._outcome], seconds).done)
+        return not self._is_put_off and bool(wait([self._outcome], seconds).done)
 
     def steps(self) -> Iterator[tuple[str, float]]:
         """Yield what it is doing and the share that is done, until it ends."""
         while not self._outcome.done():
             yield self._progress
+            if self._is_put_off:
+                self._is_put_off = False
+                self._thread.start()
             self.ends_within(STEP_SECONDS)
 
     def result(self) -> Any:
