@@ -136,6 +136,20 @@ def late_timers_and_cancels() -> None:
                 ledger.admin.cancel(key=key, task=on_coroutine.name)
 
 
+def merged_jobs(count: int = 500_000) -> None:
+    """Each has merged into the next, as when they arrive one at a time on a busy key."""
+    bench.reset()
+    bench.fill(bench.plain(on_coroutine.using(key="k", on_busy="coalesce"), count))
+    bench.sql(
+        f"update {SCHEMA}._outbox set stage = 'merged', merged_into = job_id + 1 where job_id < %s",
+        count,
+    )
+    bench.sql(f"delete from {SCHEMA}._notice where job_id < %s", count)
+    name = f"settle a chain of {count:,} merged jobs"
+    with bench.relay("--grace", 0) as relay, beside_unrelated_jobs(name, relay):
+        until_none("_outbox where stage = 'merged'")
+
+
 def cancel_a_busy_batch() -> None:
     def request(n: int):
         options = [{}, {"key": f"line {n % 50}"}, {"key": f"one {n % 50}", "on_busy": "coalesce"}]
@@ -187,5 +201,6 @@ def main() -> None:
     late_subscription()
     wake_tags()
     late_timers_and_cancels()
+    merged_jobs()
     cancel_a_busy_batch()
     priorities()

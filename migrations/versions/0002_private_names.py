@@ -152,6 +152,9 @@ def _changes() -> list[str]:
             tasks text[], created_at timestamptz not null, created_by text not null);
         create table _submitter (
             job_id bigint primary key, who text not null, role text not null, only_tasks jsonb);
+        create table _unfinished_merge (
+            job_id bigint primary key, target bigint not null, revision bigint not null,
+            state text not null, reason text, result text, error text) with ({BUSY});
         alter table _incarnation add only_tasks text[], add last_claim_at timestamptz,
             add last_listing_at timestamptz;
         alter table _agent_run add claim_id text collate "C",

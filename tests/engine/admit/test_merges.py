@@ -1,4 +1,8 @@
+import pytest
+
+from jobledger import Fail
 from jobledger.core.decisions import Command
+from jobledger.engine.admit.admission import finish_merges
 from jobledger.engine.settle.writing import Change, change_jobs
 
 
@@ -36,3 +40,92 @@ def test_cancelling_two_links_of_a_chain_at_once_spares_the_job_before_them(ledg
     ledger.relay().run(until_idle=True)
     assert (first.result(0), last.result(0)) == (3, 3)
     assert second.snapshot().state == third.snapshot().state == "cancelled"
+
+
+@pytest.fixture
+def merged(ledger, sql):
+    """Makes `count` jobs, of which all but the last have merged, and returns them."""
+
+    @ledger.task
+    def work(size: int) -> str:
+        if size < 0:
+            raise Fail("no such size")
+        return "x" * size
+
+    def merged(count, shape="chain", size=1, key="k"):
+        jobs = ledger.submit_many([work.using(key=key, on_busy="coalesce").request(size)] * count)
+        # A relay makes a chain of jobs that arrive one at a time, and a star of a burst.
+        target = "job_id + 1" if shape == "chain" else jobs[-1].id
+        sql(
+            f"update _outbox set stage = 'merged', merged_into = {target}, revision = 2 "
+            "where key = %s and job_id < %s",
+            *(key, jobs[-1].id),
+        )
+        return jobs
+
+    return merged
+
+
+def commits(sql):
+    """How many jobs settled in each transaction."""
+    return [n for (n,) in sql("select count(*) from _outcome group by xmin::text order by 1")]
+
+
+@pytest.mark.parametrize("shape", ["chain", "star"])
+@pytest.mark.parametrize("state", ["done", "failed", "cancelled"])
+def test_many_merged_jobs_settle_in_parts_with_one_end(ledger, sql, merged, shape, state):
+    *_, last = merged(11_001, shape, size=-1 if state == "failed" else 1)
+    if state == "cancelled":
+        sql("select cancel(%s, why => 'not wanted')", last.id)
+    ledger.relay().run(until_idle=True)
+
+    assert commits(sql) == [1000, 5000, 5001]
+    ends = "select distinct state, result::text, error, coalesce(merged_into, id) from jobs"
+    ((found, result, error, target),) = sql(ends)
+    assert (found, target) == (state, last.id)
+    assert {"done": '"x"', "failed": "no such size", "cancelled": "not wanted"}[state] in (
+        result or error
+    )
+    assert sql("select sum(jobs) from totals") == [(11_001,)]
+    assert not sql("select from _unfinished_merge")
+
+
+def test_a_large_result_is_copied_to_few_jobs_at_a_time(ledger, sql, merged):
+    first, *_ = merged(30, size=900_000)
+    ledger.relay().run(until_idle=True)
+    assert len(first.result(0)) == 900_000
+    assert max(commits(sql)) == 10
+
+
+@pytest.mark.parametrize("afterwards", ["retry", "prune"])
+def test_a_locked_job_gets_the_end_that_its_target_had(ledger, sql, connect, merged, afterwards):
+    first, second, third, last = merged(4)
+    operator = connect()
+    operator.execute("select from _outbox where job_id = %s for update", [second.id])
+    sql("select cancel(%s, why => 'not wanted')", last.id)
+    assert not ledger._database.run(finish_merges()).count
+    assert sql("select id from jobs where state = 'pending' order by id") == [
+        (first.id,),
+        (second.id,),
+    ]
+    if afterwards == "retry":
+        assert third.retry() == "retried"
+    else:
+        assert ledger.admin.prune(0, states=["cancelled"]) == 2
+    operator.rollback()
+
+    ledger.relay().run(until_idle=True)
+    ends = "select distinct state, error, merged_into from jobs where id <= %s"
+    assert sql(ends, second.id) == [("cancelled", "not wanted", last.id)]
+    assert not sql("select from jobs where state = 'pending'")
+
+
+def test_a_locked_job_delays_no_other_chain(ledger, sql, connect, merged):
+    stuck, free = merged(2, key="a"), merged(2, key="b")
+    operators = connect(), connect()
+    for operator, (first, last), why in zip(operators, (stuck, free), "ab", strict=True):
+        operator.execute("select from _outbox where job_id = %s for update", [first.id])
+        sql("select cancel(%s, why => %s)", last.id, why)
+    operators[1].rollback()
+    assert ledger._database.run(finish_merges()).count
+    assert sql("select id from jobs where state = 'pending'") == [(stuck[0].id,)]

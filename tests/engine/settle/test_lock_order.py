@@ -41,15 +41,16 @@ def test_cancelling_merged_jobs_beside_their_target(
     merged = [job_id for (job_id,) in sql("select job_id from _outbox where stage = 'merged'")]
     assert len(merged) == 3
 
-    # The run stops halfway down the chain, with its own row and one merged job locked.
+    # The run ends while the middle of its chain is locked, and a cancel waits there.
     gate.execute("select from _outbox where job_id = %s for update", [sorted(merged)[1]])
     with ledger.relay(), ThreadPoolExecutor(1) as pool:
-        wait_for_blocked(f'{ledger.schema}".{RELEASE.versioned("_write_decision")}')
+        wait_until(lambda: sql("select count(*) from jobs where state = 'done'") == [(2,)])
         cancelled = pool.submit(operator.execute, f"select {ledger.schema}.cancel_batch('b')")
         wait_for_blocked(f"{ledger.schema}.cancel_batch")
         gate.rollback()
-        assert cancelled.result().fetchall() == [(0,)]
-    assert sql("select state, count(*) from jobs group by 1") == [("done", 4)]
+        assert cancelled.result().fetchall() == [(2,)]
+    states = [state for (state,) in sql("select state from jobs order by id")]
+    assert states == ["cancelled", "cancelled", "done", "done"]
     assert sql("select outcome from runs") == [("done",)]
 
 

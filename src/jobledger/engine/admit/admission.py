@@ -27,6 +27,8 @@ _EXPIRE = Change(Command.CANCEL, error="expired: it did not start in time")
 def background_work(store: Store, is_relay: bool) -> Iterator[BackgroundWork]:
     conflicts = ItemWork(partial(call, "_list_key_notices", ["join", "wake"]), decide_conflicts)
     expiry = ItemWork(partial(call, "_list_expired"), cancel_expired)
+    merges = ItemWork(partial(call, "_list_unfinished_merges"), finish_merges)
+    yield BackgroundWork("merges", finish_merges, {"merge"}, by_item=[merges])
     yield BackgroundWork("conflicts", decide_conflicts, {"join", "wake"}, by_item=[conflicts])
     yield BackgroundWork("admission", admit_jobs, {"admit", "timer"}, by_item=admission_by_item())
     yield BackgroundWork("expiry", cancel_expired, {"expiry"}, by_item=[expiry])
@@ -61,6 +63,12 @@ def cancel_expired(chosen: list[int] | None = None) -> Operation[WriteResult]:
         return _EXPIRE if job.situation.revision == revisions[job.job_id] else None
 
     return (yield from change_jobs(revisions, choose))
+
+
+def finish_merges(chosen: list[int] | None = None) -> Operation[WriteResult]:
+    """Settle merged jobs that did not settle with their target: they were locked, or too many."""
+    only = None if chosen is None else array(chosen)
+    return WriteResult((yield from run_call("_finish_merges", MAX_ROWS, only)))
 
 
 def decide_conflicts(chosen: list[int] | None = None) -> Operation[WriteResult]:

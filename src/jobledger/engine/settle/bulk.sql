@@ -5,17 +5,12 @@
 create function _write_decisions(job_ids bigint[], groups json, out missed bigint[], out lanes json)
 language plpgsql @entry as $$
 declare
-    any_coalescing boolean;
     given json;
     written record;
     opened jsonb := '[]';
 begin
     -- Lock all of the runs first, to keep to the lock order.
-    select bool_or(on_busy = 'coalesce') into any_coalescing from (
-        select on_busy from _live_run where job_id = any(job_ids) order by job_id for update) locked;
-    if any_coalescing then
-        perform _lock_merged_jobs(job_ids);
-    end if;
+    perform from _live_run where job_id = any(job_ids) order by job_id for update;
     missed := '{}';
     for given in select json_array_elements(groups) loop
         select * into written from _write_decision(

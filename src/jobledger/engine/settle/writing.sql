@@ -25,7 +25,7 @@ create type _moved_job as (
 -- Takes the jobs out of `d.source`. A row that has changed, or that someone has locked, stays.
 create function _take_jobs(
     d _decision, job_ids bigint[], sequences bigint[], results text, errors text, min_waits float8[],
-    merge_targets bigint[], chains_are_locked boolean
+    merge_targets bigint[], merged_are_locked boolean
 ) returns _moved_job[] language plpgsql as $$
 declare
     taken _moved_job[];
@@ -42,9 +42,7 @@ begin
                 where job_id = i.id and revision = d.revision
                     and (incarnation, sequence) is not distinct from (d.incarnation, i.sequence)
                 for update skip locked) fenced
-            where s.ctid = fenced.ctid and case
-                when s.on_busy = 'coalesce' and d.target = 'outcome' and not chains_are_locked
-                then _try_lock_merged_jobs(s.job_id) else true end
+            where s.ctid = fenced.ctid
             returning s.group_limited, s.group_name, s.task, row(
                 s.job_id, s.generation, s.task, s.queue, s.key, s.on_busy, s.batch_id, s.failures,
                 s.crashes, s.deaths, s.interruptions, s.snoozes, s.sequence, s.started_at, null,
@@ -79,7 +77,7 @@ begin
                     where job_id = i.merge_target and generation = 0 and stage <> 'merged'
                         and on_busy = 'coalesce'
                     for share skip locked)
-                when e.on_busy = 'coalesce' and d.target = 'outcome' and not chains_are_locked
+                when e.stage = 'merged' and e.on_busy = 'coalesce' and not merged_are_locked
                 then _try_lock_merged_jobs(e.job_id) else true end
             returning row(
                 e.job_id, e.generation, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.failures,
@@ -259,17 +257,12 @@ declare
     jobs _moved_job[];
     any_keyed boolean;
     any_on_busy boolean;
-    any_coalescing boolean;
     keys text[];
     ignored text := _commit_durably();
 begin
     if wait_for_locks then
-        -- A job in the outbox comes here from `_command_jobs`, which has locked it and its chain.
-        select bool_or(on_busy = 'coalesce') into any_coalescing from (
-            select on_busy from _live_run where job_id = any(job_ids) order by job_id for update) locked;
-        if any_coalescing and d.target = 'outcome' then
-            perform _lock_merged_jobs(job_ids);
-        end if;
+        -- A job in the outbox comes here from `_command_jobs`, which has locked it.
+        perform from _live_run where job_id = any(job_ids) order by job_id for update;
     end if;
     if d.by_run and not exists (select from _incarnation where id = d.incarnation and ended_at is null) then
         missed := job_ids;
@@ -308,7 +301,7 @@ begin
     from unnest(jobs);
 
     if d.target = 'outcome' then
-        perform _settle_jobs(d, case when any_on_busy then _add_merged_jobs(jobs) else jobs end);
+        perform _settle_jobs(d, case when any_on_busy then _add_merged_jobs(d, jobs) else jobs end);
     else
         lanes := _requeue_jobs(d, jobs);
     end if;
