@@ -75,3 +75,9 @@ def test_a_use_of_a_higher_layer_is_found(sql):
 )
 def test_a_test_of_a_prefix_is_found(sql):
     assert PREFIX_TEST.search(sql)
+
+
+def test_no_window_excludes_rows():
+    """Postgres computes such a frame again for each row, so its cost is quadratic."""
+    excludes = re.compile(r"\bexclude\s+(?:current|group|ties)\b")
+    assert [relative(path) for path in files(".") if excludes.search(code(path))] == []

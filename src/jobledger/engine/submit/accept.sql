@@ -119,11 +119,11 @@ declare
     busy text;
 begin
     with request as (
-        select id, key, on_busy, due, count(*) filter (where due) over earlier > 0 as preceded
+        select id, key, on_busy, due, count(*) filter (where due) over so_far > due::integer as preceded
         from unnest(requests),
             lateral (select not coalesce(delay > 0 or run_at > asked_at or depends_on <> '{}', false) as due) d
         where key is not null
-        window earlier as (partition by key order by id rows unbounded preceding exclude current row)
+        window so_far as (partition by key order by id rows unbounded preceding)
     ), reserved as (
         insert into _key_reservation (key, job_id)
         select key, id from request where on_busy = 'reject' and due order by key, id

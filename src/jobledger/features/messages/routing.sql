@@ -168,7 +168,7 @@ begin
         from _subscribers_of(array(select distinct topic from candidate)) group by topic
     ), message as (
         select * from (
-            select *, sum(size * copies) over (order by id rows unbounded preceding exclude current row) as before
+            select *, sum(size * copies) over (order by id rows between unbounded preceding and 1 preceding) as before
             from candidate left join route using (topic)) sized
         where coalesce(before, 0) < max_bytes
     ), copy as (
