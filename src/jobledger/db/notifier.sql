@@ -13,8 +13,12 @@ declare
     still_open xid8[];
 begin
     begin
-        perform pg_advisory_xact_lock_shared(
+        -- Before the wait, so that little is left to do after it. A timeout undoes the notification.
+        perform _notify_relays(), pg_advisory_xact_lock_shared(
             hashtextextended(transactions[cardinality(transactions)]::text, 0));
+        if cardinality(transactions) = 1 then
+            return '{}';
+        end if;
     exception when lock_not_available then
         -- The newest is still open, as the next statement finds too.
     end;

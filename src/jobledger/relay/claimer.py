@@ -37,6 +37,8 @@ GROUP_GROWTH = 3
 PACE_MEMORY = 0.25
 # Polls come this soon after any activity, and then further apart.
 FIRST_POLL = 0.002
+# An idle relay puts off one survey by this long, so that the new job's handler gets the GIL first.
+HANDLERS_FIRST = 0.001
 # Where dead rows make a survey slow, surveys take no more than this share of the time.
 SURVEY_SHARE = 0.05
 
@@ -74,7 +76,7 @@ class Claimer:
         self._only_task = "", 0.0
         self._active_at = monotonic()
         self._survey_due = self._survey_allowed = self._checked_at = 0.0
-        self._try_recent = False
+        self._try_recent = self._survey_is_late = False
         self._surveyed_at, self._found_nothing, self._idle_at_sequence = 0.0, False, 0
 
     @property
@@ -151,7 +153,7 @@ class Claimer:
         return min(max(monotonic() - self._active_at, FIRST_POLL), longest)
 
     async def _survey(self) -> None:
-        began, self._survey_due = monotonic(), float("inf")
+        began, self._survey_due, self._survey_is_late = monotonic(), float("inf"), False
         try:
             survey = await self._run(survey_outbox(self._lease.context.incarnation))
         except BaseException:
@@ -262,6 +264,7 @@ class Claimer:
         self._sequence = claims[-1].sequence + 1 if claims else first
         cut_short = bool(claims) and claims[-1].bytes_so_far >= max_bytes
         stop = not self.claiming or context is not self._lease.context
+        was_idle = not self._dispatcher.executions
         self._lanes.advance(lanes, claims, cut_short)
         if len(plan) > 1:
             # Each pool gets its jobs together, and still in the order of their priorities.
@@ -279,6 +282,8 @@ class Claimer:
                 self._dispatcher.dispatch(context, spec, taken, pool, at_once, stop)
         if claims:
             self._active_at, self._found_nothing = monotonic(), False
+            if was_idle and not self._survey_due and not self._survey_is_late:
+                self._survey_due, self._survey_is_late = self._active_at + HANDLERS_FIRST, True
             self._survey_soon_if_drained()
 
     def _survey_soon_if_drained(self) -> None:
