@@ -9,7 +9,6 @@ from benchmarks import bench
 from benchmarks.draining import JOBS, drain_plain
 from benchmarks.latency import read_start
 from benchmarks.workload import SCHEMA, ledger, linger, on_coroutine
-from jobledger.db.operation import array, run_call
 from jobledger.engine.claim.claims import claim_jobs
 from jobledger.engine.claim.lanes import Lane
 from jobledger.engine.leases.incarnations import Description, open_incarnation
@@ -29,21 +28,25 @@ def rerun_seconds(same_host: bool) -> float:
 
 
 def recovery_rate() -> float:
-    """No relay holds 100,000 runs, so an incarnation that never was claims them, and is ended."""
+    """No relay holds 100,000 runs, so an incarnation that never was claims them.
+
+    The time starts when a relay finds that its lease has run out.
+    """
     bench.reset()
     bench.fill(bench.plain(on_coroutine, JOBS))
     ghost, rules = str(uuid.uuid4()), on_coroutine._spec.rules
     run = ledger._database.run
-    run(open_incarnation(ghost, Description("relay", host=None, pid=None, lease=600)))
+    run(open_incarnation(ghost, Description("relay", host=None, pid=None, lease=1)))
     lane = Lane("on_coroutine", "default", 0, rules, (0, 0), quota=JOBS)
     run(claim_jobs(ghost, 1, [lane.as_parameter(0)], 2**40))
     with bench.relay("--queue", "another"):
-        run(run_call("_end_incarnations", array([ghost]), "lease_expired"))
-        cleared = f"select id from {SCHEMA}.incarnations where cleared"
-        rate = bench.rate(JOBS, lambda: bench.until(lambda: bench.sql(cleared)))
+        cleared = f"""select date_part('epoch', clock_timestamp() - ended_at)
+            from {SCHEMA}._incarnation where cleared"""
+        bench.until(lambda: bench.sql(cleared))
+        ((seconds,),) = bench.sql(cleared)
     if bench.sql(f"select count(*) from {SCHEMA}.runs where outcome = 'crashed'") != [(JOBS,)]:
         raise RuntimeError("not every orphan was recovered")
-    return rate
+    return JOBS / seconds
 
 
 def main() -> None:
