@@ -8,7 +8,6 @@ from sqlalchemy import text
 
 from jobledger import InvalidRequest, current_run
 from jobledger.engine.admit.admission import decide_conflicts
-from jobledger.engine.settle.lookups import RELEASE
 from tests.waiting import wait_until
 
 
