@@ -144,7 +144,8 @@ def _changes() -> list[str]:
         alter table _job add context json, add parent_id bigint, add expires_at timestamptz;
         alter table _job add group_name text collate "C";
         alter table _subscription add only_task text;
-        alter table _queue add slowed_until timestamptz, add held_by bigint;
+        alter table _queue add slowed_until timestamptz, add held_by bigint,
+            add unmarked_from bigint;
         alter table _audit add role text;
         alter table _audit alter role set default session_user;
         create table _token (

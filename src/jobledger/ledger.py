@@ -18,6 +18,7 @@ from jobledger.engine.admit import admission
 from jobledger.engine.groups import lines
 from jobledger.engine.settle.lookups import RELEASE
 from jobledger.engine.store import UNSET, Feature, Store
+from jobledger.engine.submit import bounds
 from jobledger.engine.submit.requests import Request, collect
 from jobledger.engine.wait import review
 from jobledger.errors import InvalidRequest
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
 # The parts that give relays background work. A feature that only adds SQL needs no entry.
 FEATURES: list[Feature] = [
     part.background_work
-    for part in (routing, admission, review, lines, batches, scheduler, retention)
+    for part in (routing, admission, bounds, review, lines, batches, scheduler, retention)
 ]
 
 R = TypeVar("R")

@@ -104,6 +104,14 @@ def test_cancelling_a_chain_of_merged_jobs_is_linear(ledger, task, sql, reads, p
     assert cost_of("long", 500) < 15 * short
 
 
+def test_a_full_queue_is_counted_only_up_to_its_bound(ledger, task, sql, reads):
+    ledger.submit_many([task.using(queue=queue).request(0) for queue in ("q", "other")] * 2000)
+    submit = """select _accept_jobs('{"task": "t", "queue": "%s"}', '{}', 'own')"""
+    sql("select bound_queue('q', 10), bound_queue('empty', 10)")
+    for queue in ("q", "empty"):
+        assert reads(submit % queue) < 100
+
+
 def test_a_peek_reads_only_from_the_cursor(ledger, task, reads):
     ledger.submit_many([task.using(queue="q", priority=-n).request(n) for n in range(2000)])
     lane = {"lane": 0, "task": task.name, "queue": "q", "needs": 0, "rank": 1000, "job_id": 0}

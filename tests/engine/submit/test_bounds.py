@@ -69,3 +69,26 @@ def test_open_transactions_can_overshoot_by_what_they_hold_and_a_twentieth(ledge
         ledger.submit_many([add.request(n) for n in range(100)], tx=tx)
         add.submit(0)
     assert fill(add.submit) <= 100 / 20
+
+
+def test_a_bound_on_a_long_backlog_is_set_in_parts_and_is_exact_meanwhile(ledger, add, sql):
+    later = add.using(delay=3600)
+    ledger.submit_many([later.request(0), later.using(queue="other").request(0)] * 12_000)
+    marked = "select count(*) from _outbox where bounded"
+
+    ledger.queue("default", max_pending=12_003)
+    assert fill(later.submit) == 3
+    assert sql(marked) == [(5003,)]
+
+    ledger.relay().run(until_idle=True)
+    assert sql(marked) == [(12_003,)]
+    assert fill(later.submit) == 0
+    assert sql("select unmarked_from from _queue") == [(None,)]
+
+
+def test_a_bound_that_is_raised_is_exact_at_once(ledger, add, sql):
+    ledger.submit_many([add.request(0)] * 1000)
+    sql("select bound_queue('default', 10)")
+    assert fill(add.submit) == 0
+    sql("select bound_queue('default', 1002)")
+    assert fill(add.submit) == 2

@@ -103,5 +103,7 @@ create table _queue (
     -- A pause that ends by itself.
     slowed_until timestamptz,
     -- The job whose run asked for either kind of pause, where no operator did.
-    held_by bigint
+    held_by bigint,
+    -- Its bound is new, and its jobs from this ID on may not be marked as `bounded` yet.
+    unmarked_from bigint
 );
