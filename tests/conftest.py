@@ -106,7 +106,7 @@ def sql(connect):
 
     def sql(statement, *params):
         cursor = connection.execute(RELEASE.versioned(statement), params or None)
-        return cursor.fetchall() if cursor.description else None
+        return cursor.fetchall() if cursor.description is not None else None
 
     return sql
 

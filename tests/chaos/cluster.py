@@ -48,7 +48,7 @@ class Cluster:
     def query(self, statement, role=SUPERUSER):
         with self.connect(role) as connection:
             cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def start(self):
         self._primary.start()

@@ -107,7 +107,7 @@ def test_cancelling_a_chain_of_merged_jobs_is_linear(ledger, task, sql, reads, p
 def test_a_full_queue_is_counted_only_up_to_its_bound(ledger, task, sql, reads):
     ledger.submit_many([task.using(queue=queue).request(0) for queue in ("q", "other")] * 2000)
     submit = """select _accept_jobs('{"task": "t", "queue": "%s"}', '{}', 'own')"""
-    sql("select bound_queue('q', 10), bound_queue('empty', 10)")
+    sql("select bound_queue(name, 10) from unnest('{q,empty}'::text[]) name")
     for queue in ("q", "empty"):
         assert reads(submit % queue) < 100
 

@@ -53,7 +53,7 @@ class Rig:
     def sql(self, statement):
         with psycopg.connect(self.server.url, autocommit=True) as connection:
             cursor = connection.execute(statement)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def start(self, *words):
         """With a task that has been edited again."""

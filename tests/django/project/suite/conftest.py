@@ -65,6 +65,6 @@ def sql():
     def sql(statement, *params):
         with connection.cursor() as cursor:
             cursor.execute(statement, params or None)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     return sql
