@@ -1,8 +1,10 @@
+import json
+
 import pytest
 
 from jobledger import Fail
 from jobledger.core.decisions import Command
-from jobledger.engine.admit.admission import finish_merges
+from jobledger.engine.admit.admission import decide_conflicts, finish_merges
 from jobledger.engine.settle.writing import Change, change_jobs
 
 
@@ -46,7 +48,7 @@ def test_cancelling_two_links_of_a_chain_at_once_spares_the_job_before_them(ledg
 def merged(ledger, sql):
     """Makes `count` jobs, of which all but the last have merged, and returns them."""
 
-    @ledger.task
+    @ledger.task(name="work")
     def work(size: int) -> str:
         if size < 0:
             raise Fail("no such size")
@@ -123,9 +125,33 @@ def test_a_locked_job_gets_the_end_that_its_target_had(ledger, sql, connect, mer
 def test_a_locked_job_delays_no_other_chain(ledger, sql, connect, merged):
     stuck, free = merged(2, key="a"), merged(2, key="b")
     operators = connect(), connect()
-    for operator, (first, last), why in zip(operators, (stuck, free), "ab", strict=True):
+    for operator, (first, last) in zip(operators, (stuck, free), strict=True):
         operator.execute("select from _outbox where job_id = %s for update", [first.id])
-        sql("select cancel(%s, why => %s)", last.id, why)
+        last.cancel()
     operators[1].rollback()
-    assert ledger._database.run(finish_merges()).count
+    assert sql("select _finish_merges(max_rows => 1) > 0") == [(True,)]
     assert sql("select id from jobs where state = 'pending'") == [(stuck[0].id,)]
+
+
+def test_a_retried_job_has_nothing_more_to_do_with_those_that_merged_into_it(
+    ledger, sql, connect, merged
+):
+    first, second, retried = merged(3)
+    sql("select send(%s, 'go')", first.id)
+    operator = connect()
+    operator.execute("select from _outbox where job_id = %s for update", [second.id])
+    retried.cancel()
+    retried.retry()
+    operator.rollback()
+    wait = json.dumps({"job_id": retried.id, "subject": "go"})
+    assert not sql("select * from _next_signal(json_populate_record(null::_wait, %s))", wait)
+
+    ledger.ref("work").using(key="k", on_busy="coalesce").submit(size=1)
+    ledger._database.run(decide_conflicts())
+    assert retried.snapshot().waiting_on.startswith("merged")
+    # With one revision, both are cancelled by one statement.
+    sql("update _outbox set revision = 9")
+    sql("select * from _repair_jobs('cancel', %s, null, null)", [second.id, retried.id])
+    ledger.relay().run(until_idle=True)
+    ends = "select state, merged_into from jobs where id = %s"
+    assert sql(ends, first.id) == [("cancelled", retried.id)]

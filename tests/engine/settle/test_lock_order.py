@@ -8,6 +8,7 @@ from sqlalchemy import text
 
 from jobledger import InvalidRequest, current_run
 from jobledger.engine.admit.admission import decide_conflicts
+from jobledger.engine.settle.lookups import RELEASE
 from tests.waiting import wait_until
 
 
@@ -51,6 +52,34 @@ def test_cancelling_merged_jobs_beside_their_target(
     states = [state for (state,) in sql("select state from jobs order by id")]
     assert states == ["cancelled", "cancelled", "done", "done"]
     assert sql("select outcome from runs") == [("done",)]
+
+
+def test_cancelling_merged_jobs_while_their_chain_changes(ledger, sql, connect):
+    @ledger.task
+    def refresh(n: int):
+        pass
+
+    ids = []
+    for n in range(4):
+        ids.append(refresh.using(key="k", on_busy="coalesce").submit(n).id)
+        ledger._database.run(decide_conflicts())
+    first, second, third, _ = ids
+    cancel = RELEASE.versioned("select from _repair_jobs('cancel', %s, null, null)")
+    is_blocked = "select pg_blocking_pids(%s) <> '{}'"
+
+    # Its commit moves the first job to the third, while two others wait to cancel that.
+    gate = connect()
+    gate.execute(cancel, [[second]])
+    with ThreadPoolExecutor(2) as pool:
+        cancels = []
+        for chosen in ([third], [first, third]):
+            operator = connect(autocommit=True)
+            backend = operator.info.backend_pid
+            cancels.append(pool.submit(operator.execute, cancel, [chosen]))
+            wait_until(lambda backend=backend: sql(is_blocked, backend)[0][0])
+        gate.commit()
+        assert [each.result().rowcount for each in cancels] == [1, 2]
+    assert sql("select id from jobs where state = 'pending'") == [(ids[-1],)]
 
 
 def test_cancelling_in_one_transaction_beside_a_member_that_adds(

@@ -18,26 +18,34 @@ begin
     end loop;
 end $$;
 
--- Locks those of the jobs that have merged, and the jobs that merged straight into them, which a cancel moves.
+-- Those of the jobs that have merged, and the jobs that merged straight into them, which a cancel moves.
+create function _merged_jobs_to_lock(ids bigint[]) returns bigint[] language plpgsql as $$
+begin
+    return array(
+        with merged as (
+            select id from unnest(ids) id where (select merged_into from _outbox where job_id = id) is not null
+        )
+        select id from merged
+        union
+        select e.job_id from merged, lateral (
+            select job_id from _outbox where stage = 'merged' and merged_into = merged.id offset 0) e);
+end $$;
+
 -- It locks in the order of IDs: two callers that followed a chain from different places could deadlock.
 create function _lock_merged_jobs(ids bigint[]) returns void language plpgsql as $$
 declare
     wanted bigint[];
-    locked bigint[] := '{}';
 begin
-    -- Repeat if a chain changed meanwhile.
     loop
-        wanted := array(
-            with merged as (
-                select id from unnest(ids) id where (select merged_into from _outbox where job_id = id) is not null
-            )
-            select id from merged
-            union
-            select e.job_id from merged, lateral (
-                select job_id from _outbox where stage = 'merged' and merged_into = merged.id offset 0) e
-            except select unnest(locked));
+        wanted := _merged_jobs_to_lock(ids);
         exit when wanted = '{}';
-        locked := locked || array(select job_id from _outbox where job_id = any(wanted) order by job_id for update);
+        begin
+            perform from _outbox where job_id = any(wanted) order by job_id for update;
+            exit when not exists (select unnest(_merged_jobs_to_lock(ids)) except select unnest(wanted));
+            raise no_data_found;
+        exception when no_data_found then
+            -- A chain changed meanwhile. This gives the locks back, so that all can be taken in order.
+        end;
     end loop;
 end $$;
 
@@ -109,7 +117,8 @@ begin
     -- If B merged into C and B is cancelled, the jobs that merged into B move to C. If C is leaving too, they
     -- move further along the chain.
     with recursive leaving (targets) as materialized (
-        select jsonb_object_agg(job_id, merged_into) from unnest(jobs) where merged_into is not null
+        select jsonb_object_agg(job_id, merged_into) from unnest(jobs)
+        where merged_into is not null and on_busy = 'coalesce'
     ), passed (outbox_row, target) as (
         select behind.ctid, m.merged_into from unnest(jobs) m, lateral (
             select ctid from _outbox where stage = 'merged' and merged_into = m.job_id offset 0) behind
@@ -133,7 +142,10 @@ create function _finish_merges(max_rows integer, chosen bigint[] default null) r
 language plpgsql @entry as $$
 declare
     taken bigint[] := array(
-        select job_id from _unfinished_merge where chosen is null or job_id = any(chosen)
+        select job_id from _unfinished_merge u
+        -- Rows whose jobs are all locked must not keep others from their turn.
+        where (chosen is null or job_id = any(chosen)) and (not _has_merged_jobs(job_id) or exists (
+            select from _outbox where stage = 'merged' and merged_into = u.job_id for update skip locked))
         order by job_id limit max_rows for update skip locked);
     alike record;
     merged _moved_job[];

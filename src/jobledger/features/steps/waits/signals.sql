@@ -87,6 +87,8 @@ begin
         union all
         select e.job_id from recipient, lateral (
             select o.job_id from _outbox o where stage = 'merged' and merged_into = job offset 0) e
+        -- The jobs that merged into one that has been retried since are not its own any more.
+        where not exists (select from _unfinished_merge u where u.job_id = job offset 0)
     )
     select oldest.* from recipient, lateral (
         select s.job_id, s.id from _signal s
