@@ -28,8 +28,12 @@ def links_in(page: bytes, start: str) -> list[str]:
     ]
 
 
-def median_ms(ask: Callable[[], object]) -> float:
-    return statistics.median(1000 / bench.rate(1, ask) for _ in range(5))
+def median_ms(ask: Callable[[], object], pause: float = 0) -> float:
+    times = []
+    for _ in range(5):
+        times.append(1000 / bench.rate(1, ask))
+        time.sleep(pause)
+    return statistics.median(times)
 
 
 def time_pages() -> None:
@@ -44,7 +48,8 @@ def time_pages() -> None:
             bench.report(f"GET {path}", median_ms(partial(request, path)), "ms")
         for action in ("retry", "cancel"):
             ask = partial(request, f"/repairs/many/{action}?task=task_7", until=b"Listing")
-            bench.report(f"the count in the preview of a {action}", median_ms(ask), "ms")
+            # The pause lets the server notice that the page was left, and stop its listing.
+            bench.report(f"the count in the preview of a {action}", median_ms(ask, pause=1), "ms")
         times = {}
         for link in links.values():
             if b"No match so far" in request(link):
