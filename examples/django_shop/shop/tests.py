@@ -40,13 +40,18 @@ class RelayTests(Ordering, TransactionTestCase):
         with ledger.relay():
             self.assertEqual(self.order(stock=1).result(timeout=30), 0)
 
-    def test_only_staff_repair_jobs_and_under_their_names(self):
+    def test_only_superusers_repair_jobs_and_under_their_names(self):
         job, client = self.order(stock=1), Client(enforce_csrf_checks=True)
         self.assertRedirects(client.get("/jobs/"), "/admin/login/?next=/jobs/")
         client.force_login(User.objects.create_user("customer"))
         self.assertEqual(client.get("/jobs/").status_code, 403)
 
-        client.force_login(User.objects.create_user("clerk", is_staff=True))
+        client.force_login(User.objects.create_user("packer", is_staff=True))
+        self.assertNotContains(client.get(f"/jobs/jobs/{job.id}"), "order_id")
+        self.assertEqual(client.get("/jobs/repairs/cancel", {"subject": job.id}).status_code, 403)
+
+        client.force_login(User.objects.create_superuser("clerk"))
+        self.assertContains(client.get(f"/jobs/jobs/{job.id}"), "order_id")
         self.async_client.cookies = client.cookies
         self.assertContains(async_to_sync(self.async_client.get)("/jobs/"), "clerk")
         style = client.get("/jobs/static/style.css")

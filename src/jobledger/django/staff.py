@@ -18,11 +18,16 @@ from django.views.decorators.csrf import csrf_exempt
 from jobledger.django.project import ledger
 
 
-def dashboard(access: Callable[[Any], str | Collection[str] | None] = lambda user: "repair") -> Any:
+def _default_access(user: Any) -> str:
+    return "repair" if user.is_superuser else "read"
+
+
+def dashboard(access: Callable[[Any], str | Collection[str] | None] = _default_access) -> Any:
     """Return the dashboard's URLs, for active staff users. Needs the extra `web`.
 
     `access(user)` returns what that user may do: one or several of a token's accesses, or None to
-    refuse. By default all staff may repair jobs and see their arguments.
+    refuse. By default superusers may repair jobs and see their arguments, and other staff may
+    only read.
 
         urlpatterns = [path("jobs/", dashboard())]
     """

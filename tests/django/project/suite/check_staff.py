@@ -6,8 +6,12 @@ from django.test import AsyncRequestFactory, RequestFactory
 
 from jobledger.django import dashboard
 
-STAFF = SimpleNamespace(
-    is_authenticated=True, is_active=True, is_staff=True, get_username=lambda: "ops"
+ADMIN = SimpleNamespace(
+    is_authenticated=True,
+    is_active=True,
+    is_staff=True,
+    is_superuser=True,
+    get_username=lambda: "ops",
 )
 PAGE = "repairs/many/cancel"
 
@@ -41,7 +45,7 @@ def test_a_long_count_shows_its_progress_and_can_be_left(factory, leave, monkeyp
 
     monkeypatch.setattr("jobledger.web.dashboard.bulk_repairs._list_jobs", count_slowly)
     request = factory().get(f"/jobs/{PAGE}", {"task": "plain"})
-    request.user = STAFF
+    request.user = ADMIN
     (route,), *_ = dashboard()
     response = route.callback(request, PAGE)
     assert "default-src 'none'" in response["Content-Security-Policy"]
