@@ -100,6 +100,17 @@ def test_null_empty_and_absent_arguments_come_back_as_they_were(ledger, format):
         assert [member.args for member in batch.outcomes()] == rows
 
 
+@pytest.mark.parametrize("format", ["csv", "tsv"])
+def test_an_exported_fraction_is_not_ambiguous(ledger, format):
+    @ledger.task
+    def weigh(kilos: float): ...
+
+    ledger.batch("b").add([weigh.request(1.234)])
+    ledger.batch("b").export(out := io.BytesIO(), format)
+    ledger.batch("c").add_file(weigh, io.BytesIO(out.getvalue()))
+    assert [member.args for member in ledger.batch("c").outcomes()] == [{"kilos": 1.234}]
+
+
 def test_an_exported_argument_can_be_the_key(ledger, sql):
     texts = [None, "", "null", "=1"]
     ledger.batch("b").add(ledger.ref("t").request(text=text) for text in texts)

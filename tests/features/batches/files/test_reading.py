@@ -164,9 +164,10 @@ def test_what_is_ambiguous_or_lost_is_refused(annotation, cells, cause, options,
         assert column(annotation, *cells, **options) == [value]
 
 
-def test_with_semicolons_a_point_may_group_thousands_and_another_column_shows_it():
-    with pytest.raises(InvalidRequest, match="--decimal"):
-        column(float, "1.234", separator=";")
+def test_without_commas_a_point_may_group_thousands_and_another_column_shows_it():
+    for separator in ";\t|":
+        with pytest.raises(InvalidRequest, match="--decimal"):
+            column(float, "1.234", "950", separator=separator)
 
     def task(a: float, b: float): ...
 
@@ -215,6 +216,17 @@ def test_columns_that_the_task_lacks_or_needs():
         read(CLEAN.replace("note", "notes"), bill)
     with pytest.raises(InvalidRequest, match="line 1 has no column for 'due'"):
         read(CLEAN.replace("due", "when"), bill)
+
+
+@pytest.mark.parametrize("name", ["Qty", "quant.", "Quantity (pcs)", "Quantity [kg]", "quantitiy"])
+def test_a_column_that_may_mean_a_parameter_does_not_leave_it_to_its_default(name):
+    def order(item: str, quantity: int = 1): ...
+
+    with pytest.raises(InvalidRequest, match="did you mean 'quantity'"):
+        read(f"item,{name}\nbolt,5\n", order)
+    assert read(f"item,{name},quantity,Quality\nbolt,5,6,7\n", order) == [
+        {"item": "bolt", "quantity": 6}
+    ]
 
 
 def test_the_first_bad_rows_are_listed_without_their_values():

@@ -87,8 +87,10 @@ def _match_columns(table: Table, mapping: ColumnMapping) -> dict[int, Column]:
     names = [export_format.argument_of(n) if table.is_export else n for n in table.names]
     named = {place: name for place, name in enumerate(names) if name}
     columns: dict[int, Column] = {}
+    # An export writes its numbers in one way, whichever separator it has.
+    separator = "," if table.is_export and table.separator == "\t" else table.separator
     for place, name in named.items():
-        if not (column := mapping.column(name, named.values(), table.separator, table.is_export)):
+        if not (column := mapping.column(name, named.values(), separator, table.is_export)):
             continue
         for other, earlier in columns.items():
             if all(a == b for a, b in zip(column.field.path, earlier.field.path, strict=False)):

@@ -68,7 +68,7 @@ class ColumnMapping:
         if fold(name) not in map(fold, self.supplied.values()):
             given = set(map(self.fields.find, beside))
             absent = [known for known, field in self.fields.by_name.items() if field not in given]
-            for near in get_close_matches(fold(name), absent, 1, 0.8):
+            if near := _meant_by(name, absent):
                 raise InvalidRequest(
                     f"{self.task} takes no {name!r}; did you mean "
                     f"{'.'.join(self.fields.by_name[near].path)!r}? Rename the column, or pass "
@@ -76,6 +76,19 @@ class ColumnMapping:
                 )
             self.note(f"The column {name!r} was left out: {self.task} takes no such argument.")
         return None
+
+
+def _meant_by(name: str, parameters: list[str]) -> str | None:
+    """The parameter that a column's name misspells, shortens (Qty) or adds a unit to."""
+    folded = fold(name)
+    without_unit = fold(re.sub(r"[(\[].*", "", name))
+    for parameter in parameters:
+        # An abbreviation keeps the first letter, and some of the others in their order.
+        letters = iter(parameter)
+        is_short_for = folded[:1] == parameter[:1] and all(each in letters for each in folded)
+        if parameter == without_unit or (is_short_for and len(folded) >= 3):
+            return parameter
+    return next(iter(get_close_matches(folded, parameters, 1, 0.8)), None)
 
 
 def _as_parameter(name: str) -> str:

@@ -35,8 +35,9 @@ class Numbers:
 
     def __init__(self, kind: str, convention: Convention, separator: str) -> None:
         self._kind, self._convention = kind, convention
-        # Spreadsheets separate by semicolons where the decimal mark is a comma.
-        self._expects_point = separator != ";"
+        # Spreadsheets separate by semicolons where the decimal mark is a comma. Tabs show nothing,
+        # but a wrong guess about a whole number is noticed.
+        self._expects_point = separator == "," or (kind == "integer" and separator != ";")
 
     def read_plain(self, cells: list[str]) -> list[Any] | None:
         """The fast path. None unless the cells have only digits, a minus and a decimal mark."""
