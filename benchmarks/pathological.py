@@ -150,6 +150,16 @@ def merged_jobs(count: int = 500_000) -> None:
         until_none("_outbox where stage = 'merged'")
 
 
+def late_bound(count: int = 2_000_000) -> None:
+    """No relay serves the queue, which gets a `max_pending` once it has its backlog."""
+    bench.reset()
+    bench.fill(bench.plain(on_coroutine.using(queue="long"), count), 10_000)
+    name = f"bound a queue of {count:,} jobs"
+    with bench.relay("--queue", "default") as relay, beside_unrelated_jobs(name, relay):
+        bench.sql(f"select {SCHEMA}.bound_queue('long', 1000)")
+        until_none("_queue where unmarked_from is not null")
+
+
 def cancel_a_busy_batch() -> None:
     def request(n: int):
         options = [{}, {"key": f"line {n % 50}"}, {"key": f"one {n % 50}", "on_busy": "coalesce"}]
@@ -202,5 +212,6 @@ def main() -> None:
     wake_tags()
     late_timers_and_cancels()
     merged_jobs()
+    late_bound()
     cancel_a_busy_batch()
     priorities()
