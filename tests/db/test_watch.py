@@ -227,7 +227,7 @@ def test_waiters_that_leave_end_the_thread(ledger, add, watched, is_watching):
         first, *rest = await start([job.aresult() for job in [jobs[0], *jobs]], watched)
         first.cancel()
         jobs[0].cancel()
-        assert isinstance((await ends(rest[:1]))[0], JobCancelled)
+        assert isinstance((await ends([first, rest[0]]))[1], JobCancelled)
         assert first.cancelled() and is_watching()
 
     asyncio.run(main())
