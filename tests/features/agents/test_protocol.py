@@ -231,6 +231,19 @@ def test_the_server_enforces_timeouts(api):
     assert api.job(run.job_id)["error"] == "timed out after 0.1 s"
 
 
+def test_a_timeout_does_not_count_the_claims_wait_for_a_lock(server, connect, sql):
+    server.submit("slow")
+    agent = server.agent()
+    waiting = "select 1 from pg_locks where relation = '_rate_window'::regclass and not granted"
+    with ThreadPoolExecutor(1) as pool, connect() as operator:
+        operator.execute("lock table _rate_window")
+        claiming = pool.submit(agent.claim, "slow", wait=20)
+        wait_until(lambda: sql(waiting))
+    assert len(claiming.result()) == 1
+    whole = "select deadline - started_at >= '300 s' from _agent_run join _live_run using (job_id)"
+    assert sql(whole) == [(True,)]
+
+
 def test_limits_pauses_and_priorities_hold(api):
     jobs = [api.submit("limited", priority=n) for n in range(4)]
     agent = api.agent()

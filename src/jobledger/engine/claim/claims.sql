@@ -100,7 +100,6 @@ create function _claim_jobs(
 #variable_conflict use_column
 declare
     opened _decision := json_populate_record(null::_decision, session);
-    claimed_at timestamptz := _now();
     is_agent boolean;
     chosen _chosen_job[];
     ignored text := _commit_durably();
@@ -111,8 +110,11 @@ begin
     if not found then
         return;
     elsif strpos(lanes::text, '"call_size"') > 0 then
-        -- Only lanes with groups have that field.
-        chosen := _choose_grouped(lanes, max_bytes, claimed_at);
+        -- Only lanes with groups have that field. Choosing their jobs counts the starts against each group's
+        -- rate, so wait for any locked table first.
+        lock table _job in access share mode;
+        lock table _outbox, _live_run, _rate_window in row exclusive mode;
+        chosen := _choose_grouped(lanes, max_bytes);
     end if;
     return query
     with lane as materialized (
@@ -126,9 +128,12 @@ begin
         from json_to_recordset(lanes) as l (
             lane integer, task text, queue text, needs smallint, rank integer, job_id bigint,
             last_rank integer, quota integer, concurrency integer, rate integer, period float8, set_aside bigint[])
+    ), clock as materialized (
+        -- Read only now, so that no run is dated before a wait for a lock, or before the room for it was found.
+        select max(_now()) as claimed_at from lane
     ), found as (
         select e.ctid as outbox_row, lane.lane, e.size, lane.concurrency is not null as fleet_limited,
-            null::boolean as group_limited, e.job_id as place, e.rank
+            null::boolean as group_limited, (select claimed_at from clock), e.job_id as place, e.rank
         from lane, lateral (
             select ctid, size, rank, job_id, expires_at from _outbox
             where stage = 'ready'
@@ -139,19 +144,19 @@ begin
             order by rank, job_id limit lane.room
             for update skip locked) e
         -- After the limit, so that a backlog of expired jobs is not read through.
-        where e.expires_at is null or e.expires_at > claimed_at
+        where e.expires_at is null or e.expires_at > (select claimed_at from clock)
         union all
         -- These come first, so that `max_bytes` cuts none of them off.
         select *, -2147483648 from unnest(chosen) with ordinality
     ), candidate as (
-        select lane, fleet_limited, group_limited, outbox_row,
+        select lane, fleet_limited, group_limited, claimed_at, outbox_row,
             first_sequence + row_number() over so_far - 1 as sequence, sum(size) over so_far as bytes_so_far
         from found
         window so_far as (order by rank, lane, place rows unbounded preceding)
     ), taken as (
         delete from _outbox e using candidate c
         where e.ctid = c.outbox_row and c.bytes_so_far - e.size < max_bytes
-        returning c.bytes_so_far, c.sequence, c.lane, c.fleet_limited, c.group_limited, e.job_id, e.rank,
+        returning c.bytes_so_far, c.sequence, c.lane, c.fleet_limited, c.group_limited, c.claimed_at, e.job_id, e.rank,
             e.generation + 1 as generation, e.revision + 1 as revision, e.failures, e.crashes, e.deaths,
             e.interruptions, e.snoozes, e.task, e.queue, e.key, e.on_busy, e.batch_id, e.due_at, e.group_name
     ), started as (

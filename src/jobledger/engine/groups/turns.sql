@@ -2,7 +2,9 @@
 -- group that has reached a limit leaves the line, so later claims read neither it nor its backlog.
 
 -- A job that is locked, and counted against its group's limits. The claim must start it.
-create type _chosen_job as (outbox_row tid, lane integer, size integer, fleet_limited boolean, group_limited boolean);
+create type _chosen_job as (
+    outbox_row tid, lane integer, size integer, fleet_limited boolean, group_limited boolean, claimed_at timestamptz
+);
 
 -- A lane as `_claim_jobs` is given it. The jobs with no group take a turn if their cursor is given.
 create type _group_claim as (
@@ -34,6 +36,7 @@ $$;
 -- while the outbox is small would otherwise read the whole lane for each group.
 --
 -- The parts of its main statement:
+--   clock       the time, read after any wait for a lock
 --   first_turn  the turns at the front of the line, with that of the jobs that have no group
 --   sizes       how many jobs each of them may offer
 --   turn        the same turns, with the room that their limits leave
@@ -43,7 +46,7 @@ $$;
 --   served      each turn's next job, and why it is now blocked, if it is
 --   dropped, moved, metered  delete the empty turns, update the others, and record the starts
 create function _take_turns(
-    c _group_claim, room integer, width integer, max_bytes bigint, claimed_at timestamptz,
+    c _group_claim, room integer, width integer, max_bytes bigint,
     out picked _chosen_job[], out is_exhausted boolean
 ) language plpgsql set enable_sort = off as $$
 declare
@@ -53,7 +56,6 @@ declare
     has_settings boolean := exists (select from _group_setting);
     line_id bigint := _lane_id(c.task, c.queue, c.needs);
     ungrouped_id bigint := _lane_id(c.task, c.queue, c.needs & ~_group_need());
-    asked_at timestamptz := _now();
     served_round bigint;
     served_ungrouped bigint;
 begin
@@ -67,7 +69,9 @@ begin
     end if;
     served_round := line.open_round + 3;
 
-    with first_turn as (
+    with clock as materialized (
+        select _now() as asked_at
+    ), first_turn as (
         (select ctid as turn_row, group_name, rank, job_id, round, place from _group_turn
             where blocked_by is null and _lane_id(task, queue, needs) = line_id and task = c.task and queue = c.queue
                 and (rank, round, place) >= (line.rank, line.round, line.place) and rank <= c.last_rank
@@ -89,7 +93,7 @@ begin
             l.rate - coalesce(newest.total - oldest.before, 0) as by_rate, l.period,
             coalesce(newest.total, 0) as total, oldest.at as oldest_at,
             -- Dated a little late, since handlers start a little after their claim.
-            greatest(newest.at, asked_at + interval '25 ms') as starts_at,
+            greatest(newest.at, (select asked_at from clock) + interval '25 ms') as starts_at,
             greatest(case when t.rank = (select best from sizes) then (select best_share from sizes)
                 else (select share from sizes) end, least(c.call_size, room))::bigint as share
         from first_turn t
@@ -107,7 +111,7 @@ begin
         left join lateral (
             select at, total - starts as before from _group_start
             where newest.at is not null and group_name = t.group_name and task = c.task
-                and at > asked_at - make_interval(secs => l.period)
+                and at > (select asked_at from clock) - make_interval(secs => l.period)
             order by group_name, task, at, total limit 1) oldest on true
     ), offered as materialized (
         select t.number, t.share < least(t.by_concurrency, t.by_rate, room) as may_have_more, t.share,
@@ -128,7 +132,7 @@ begin
                     and task = c.task and queue = c.queue and (rank, job_id) >= (t.rank, t.job_id)
                 order by rank, job_id limit t.share for update skip locked) ungrouped) e
         -- After the limit, so that a backlog of expired jobs is not read through.
-        where e.expires_at is null or e.expires_at > claimed_at
+        where e.expires_at is null or e.expires_at > (select asked_at from clock)
     ), chosen as materialized (
         select * from (
             select number, outbox_row, rank, job_id, size, is_limited, row_number() over in_turn as place,
@@ -160,7 +164,7 @@ begin
                 when b.blocked_by = 'group_rate' then coalesce(t.oldest_at, t.starts_at) + make_interval(secs => t.period)
                 -- A run that started before the limit was set leaves no notice of its end.
                 when b.blocked_by = 'locked' or (b.blocked_by = 'group_concurrency' and not t.are_limited)
-                    then asked_at + interval '100 ms'
+                    then (select asked_at from clock) + interval '100 ms'
                 when b.blocked_by = 'group_concurrency' then 'infinity' end as blocked_until
         from turn t
         cross join lateral (
@@ -194,9 +198,11 @@ begin
         select group_name, c.task, starts_at, starts_at + make_interval(secs => period), total + taken, taken
         from served where by_rate is not null and taken > 0
     )
-    select (select array_agg(row(outbox_row, c.lane, size, c.concurrency is not null, is_limited)::_chosen_job) from chosen),
+    select (
+            select array_agg(row(outbox_row, c.lane, size, c.concurrency is not null, is_limited, asked_at)::_chosen_job)
+            from chosen),
         (select is_all from sizes), (select last_place from served where group_name is null and taken > 0)
-    into picked, is_exhausted, served_ungrouped;
+    into picked, is_exhausted, served_ungrouped from clock;
 
     update _group_line l set
         (rank, round, place, job_id) = (
@@ -207,12 +213,12 @@ begin
         open_round = case when picked is null then open_round else served_round - 1 end,
         ungrouped_round = case when served_ungrouped is null then line.ungrouped_round else served_round end,
         ungrouped_place = coalesce(served_ungrouped, line.ungrouped_place),
-        served_at = greatest(served_at, asked_at)
+        served_at = greatest(served_at, _now())
     where l.task = c.task and l.queue = c.queue and l.needs = c.needs;
 end $$;
 
 -- Chooses the jobs for a claim's lanes that have groups, in the order in which they are to start.
-create function _choose_grouped(lanes json, max_bytes bigint, claimed_at timestamptz) returns _chosen_job[]
+create function _choose_grouped(lanes json, max_bytes bigint) returns _chosen_job[]
 language plpgsql as $$
 declare
     asked _group_claim[] := array(
@@ -235,7 +241,7 @@ begin
             then _reserve_room(c.task, c.concurrency, c.rate, c.period) end);
         width := ceil(room::float8 / c.call_size);
         while room > 0 and max_bytes > 0 loop
-            turns := _take_turns(c, room, width, max_bytes, claimed_at);
+            turns := _take_turns(c, room, width, max_bytes);
             chosen := chosen || turns.picked;
             max_bytes := max_bytes - (select coalesce(sum(size), 0) from unnest(turns.picked));
             exit when turns.picked is not null or turns.is_exhausted or width > 500;

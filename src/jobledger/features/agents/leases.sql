@@ -13,7 +13,7 @@ create function _claim_for_agent(
 declare
     me _incarnation;
     next_sequence bigint;
-    claimed_at timestamptz := _now();
+    requested_at timestamptz := _now();
 begin
     select * into me from _incarnation where id = claimer and kind = 'agent' for no key update;
     if not found then
@@ -27,7 +27,7 @@ begin
     end if;
     if given_id is not null and is_first then
         insert into _agent_claim (incarnation, claim_id, request, asked_at)
-        values (claimer, given_id, request_id, claimed_at)
+        values (claimer, given_id, request_id, requested_at)
         on conflict (incarnation, claim_id) do update set request = excluded.request, asked_at = excluded.asked_at;
         earlier := (select 'claimed' from _agent_run where incarnation = claimer and claim_id = given_id limit 1);
     elsif given_id is not null then
@@ -40,7 +40,7 @@ begin
             select * from _claim_jobs(claimer, greatest(me.sequence_floor, 1), lanes, session, max_bytes)
         ), remembered as (
             insert into _agent_run (incarnation, sequence, job_id, generation, claim_id, deadline)
-            select claimer, c.sequence, c.job_id, c.generation, given_id, claimed_at + make_interval(
+            select claimer, c.sequence, c.job_id, c.generation, given_id, (select _now()) + make_interval(
                 secs => (task_options -> (lanes -> c.lane ->> 'task') ->> 'timeout')::float8)
             from claimed c
         )
@@ -49,7 +49,7 @@ begin
     if is_first or claims is not null then
         update _incarnation set tasks = task_options, lease = make_interval(secs => _claim_for_agent.lease),
             renewed_at = _now(), sequence_floor = coalesce(next_sequence, sequence_floor),
-            last_claim_at = case when is_first then claimed_at else last_claim_at end,
+            last_claim_at = case when is_first then requested_at else last_claim_at end,
             queues = case when queue_names is not null and (me.tasks = '{}' or me.queues is not null)
                 then array(select distinct unnest(me.queues || queue_names) order by 1) end
         where id = claimer;
