@@ -33,6 +33,8 @@ def test_a_repeated_claim_gives_the_same_runs(api):
     api.running(args={"n": 2**70}, key="k", context={"a": 1}, group_name="g").finish(error="once")
     api.submit("routed")
     wait_until(lambda: api.sql("select count(*) from outbox where stage = 'ready'") == [(2,)])
+    # The claim would pass over the grouped job while the server is giving its group a turn.
+    wait_until(lambda: not api.sql("select from _group_notice where task = 'work'"))
     agent, claim = api.agent(), {"tasks": ["work", "routed"], "limit": 3, "claim_id": "a"}
     first = ok(agent.post("claim", **claim))
     later = api.submit()

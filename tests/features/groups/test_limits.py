@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections import Counter, defaultdict
-from threading import Event
+from threading import Event, Timer
 
 import pytest
 
@@ -165,8 +165,19 @@ def test_outside_agents_take_turns_and_keep_the_limits(ledger, postgres_url):
         for group in "aaaabb":
             server.submit(group_name=group)
         agent = server.agent()
-        assert [run.group_name for run in agent.claim(limit=2)] == ["a", "b"]
-        assert [run.group_name for run in agent.claim(limit=9)] == ["a"] * 3
+        assert [run.group_name for run in agent.claim(limit=2, wait=20)] == ["a", "b"]
+        assert [run.group_name for run in agent.claim(limit=9, wait=20)] == ["a"] * 3
+
+
+def test_an_agent_s_claim_waits_out_another_claim_of_its_task(ledger, postgres_url, sql):
+    with Server(postgres_url, ledger.schema) as server:
+        sql("select pg_advisory_lock(_lock_id('limit work'))")
+        job_id, agent = server.submit(group_name="a"), server.agent()
+        assert agent.claim() == []
+        unlock = Timer(0.3, sql, ["select pg_advisory_unlock_all()"])
+        unlock.start()
+        assert [run.job_id for run in agent.claim(wait=20)] == [job_id]
+        unlock.join()
 
 
 def test_seeded_events_pass_no_limit_and_leave_no_room_unused(ledger, declare, claimer):
