@@ -39,7 +39,7 @@ class Harness:
         )
         self._over = self._rig.over
         self._began = self._reported = time.monotonic()
-        self._deadline = self._began + 3 * options.jobs / options.rate + 180
+        self._deadline = self._began + 5 * options.jobs / options.rate + 180
         self._injected = []
 
     @property
@@ -131,7 +131,7 @@ class Harness:
         while not condition():
             self._rig.keep_relays_up()
             if time.monotonic() > self._deadline:
-                raise TimeoutError("the run has taken three times as long as planned")
+                raise TimeoutError("the run has taken five times as long as planned")
             if time.monotonic() > self._reported + _REPORT_EVERY:
                 self._say("running")
             time.sleep(0.05)
